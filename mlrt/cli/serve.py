@@ -1,27 +1,40 @@
-"""The `serve` command, which serves programs over HTTP."""
+"""The `serve` command, which serves programs over HTTP and gRPC."""
 
 from __future__ import annotations
 
+import contextlib
+import enum
+import functools
+import gc
+import importlib.util
 import json
-import re
+import logging
 import sys
-from collections.abc import Collection
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from mlrt.api.program import Program, first_entry, module_of
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
-from mlrt.errors import Error, InputError, ProgramError, escape_controls
+from mlrt.errors import Error, InputError
 from mlrt.extras import needs_extra
-from mlrt.ir import control, dim_labels
-from mlrt_ops.core import types
 
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # It is part of a URL's path.
-_EXTRA_PACKAGES = ("starlette", "hypercorn", "prometheus_client")  # Those of the `serve` extra.
-_MAX_TIMEOUT_S = 86_400
+# The packages of the `serve` extra that only the command needs, and those for --grpc-port.
+_SERVER_PACKAGES, _GRPC_PACKAGES = ("uvicorn", "httptools"), ("grpc", "tritonclient")
+# After each system call the event loop waits this long for the GIL, if a thread that loads a model
+# or runs a Python kernel has it. The default of 5 ms adds up to seconds in a burst.
+_SWITCH_INTERVAL_S = 0.0005
+_log = logging.getLogger("mlrt")
+
+
+class LogLevel(enum.StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    CRITICAL = "critical"
 
 
 def _repeated_option(metavar: str, help: str) -> Any:
@@ -30,19 +43,34 @@ def _repeated_option(metavar: str, help: str) -> Any:
 
 @app.command()
 def serve(
-    models: Annotated[list[str], typer.Argument(metavar="NAME=FILE...", help="What to serve.")],
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="NAME=FILE...", help="What to serve.")
+    ] = None,
+    repository: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Serve the newest of each DIR/NAME/VERSION/, and watch it."
+        ),
+    ] = None,
+    poll_interval: Annotated[
+        float, typer.Option(min=0.01, help="Seconds between scans of the repository.")
+    ] = 0.5,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Serve gRPC too. 0 picks a free port.")
+    ] = None,
     function: Annotated[
         list[str] | None,
         _repeated_option("NAME=F", "The exported function that a model enters at."),
     ] = None,
     max_batch_size: Annotated[
-        int, typer.Option(min=1, help="The most rows in a batch; 1 turns batching off.")
-    ] = 32,
+        int | None, typer.Option(min=1, help="The most rows in a batch (32); 1 turns batching off.")
+    ] = None,
     max_delay: Annotated[
-        float, typer.Option(min=0, help="Seconds that a request may wait for others, under load.")
-    ] = 0.002,
+        float | None,
+        typer.Option(min=0, help="Seconds that a request may wait for others (0.002)."),
+    ] = None,
     pad: Annotated[
         list[str] | None,
         _repeated_option(
@@ -55,91 +83,121 @@ def serve(
             "KERNEL", "A kernel of yours that keeps rows apart, or `all` to batch any model."
         ),
     ] = None,
+    warm_up: Annotated[
+        list[str] | None,
+        _repeated_option("NAME=SIZE", "Compile for a dimension, or an input's shape, up to this."),
+    ] = None,
     max_requests: Annotated[
         int, typer.Option(min=1, help="The most requests in flight; others get 503.")
     ] = 256,
     max_request_bytes: Annotated[
         int, typer.Option(min=1, max=2**40, help="The largest body; a larger one gets 413.")
     ] = 64 << 20,
+    max_response_bytes: Annotated[
+        int, typer.Option(min=1, max=2**40, help="The largest response; a larger one is a 413.")
+    ] = 256 << 20,
     timeout: Annotated[
         float | None, typer.Option(min=0, help="Seconds until a request gets 504.")
     ] = None,
+    keep_alive: Annotated[
+        float, typer.Option(min=1, help="Seconds until an idle connection is closed.")
+    ] = 620,  # Longer than cloud load balancers keep theirs, or they would reuse closed ones.
     drain_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
     ] = 25,
+    log_level: Annotated[
+        LogLevel, typer.Option(case_sensitive=False, help="What to log on stderr.")
+    ] = LogLevel.WARNING,
+    access_log: Annotated[
+        bool, typer.Option("--access-log", help="Log a line for each inference request.")
+    ] = False,
     workers: Workers = None,
     kernels: Kernels = None,
 ) -> None:
     """Serve programs over the Open Inference Protocol (KServe v2)."""
-    try:
-        from mlrt.serving import server
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _EXTRA_PACKAGES:
-            raise
-        raise Error(f"serving {needs_extra('serve')}") from None
-    if not all(0 <= seconds <= _MAX_TIMEOUT_S for seconds in (timeout or 0, drain_timeout)):
-        raise InputError(f"a timeout must be from 0 to {_MAX_TIMEOUT_S} seconds")
-    files, functions = _parse_models(models, function)
-    fills = {
-        size: _parse_fill(size, text)
-        for size, text in _parse_pairs(pad, "--pad DIMENSION=FILL").items()
-    }
-    programs = {  # The kernel modules are imported once, with the first model.
-        name: options.load_program(Path(file), None if index else kernels, functions.get(name))
-        for index, (name, file) in enumerate(files.items())
-    }
-    fills_by_model = _fills_by_model(programs, fills)
-    if max_batch_size > 1:
-        for name, program in programs.items():
-            programs[name] = _with_batching(
-                name,
-                program,
-                max_batch_size,
-                max_delay,
-                fills_by_model[name],
-                assume_independent or [],
-            )
-    settings = server.Settings(
-        host=host,
-        port=port,
-        workers=workers,
+    packages = _SERVER_PACKAGES + (() if grpc_port is None else _GRPC_PACKAGES)
+    if not all(map(importlib.util.find_spec, packages)):
+        raise Error(f"serving {needs_extra('serve')}")
+    from mlrt.serving import admission, server
+    from mlrt.serving.models import check_name
+    from mlrt.serving.preparation import ModelOptions
+    from mlrt.serving.repository import Repository
+    from mlrt.serving.service import Service
+
+    for seconds in (drain_timeout, keep_alive, poll_interval):
+        admission.check_timeout(seconds)
+    limits = admission.Limits(
         timeout=timeout,
         max_requests=max_requests,
         max_request_bytes=max_request_bytes,
+        max_response_bytes=max_response_bytes,
+    )
+    settings = server.Settings(
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        keep_alive=keep_alive,
         drain_timeout=drain_timeout,
     )
-    server.serve_until_signalled(
-        programs, settings, lambda url: print(f"serving {', '.join(programs)} on {url}", flush=True)
+    fills = _parse_pairs(pad, "--pad DIMENSION=FILL")
+    model_options = ModelOptions(
+        functions=_parse_pairs(function, "--function NAME=F"),
+        max_batch_size=max_batch_size,
+        max_delay=max_delay,
+        pad={size: _parse_fill(size, text) for size, text in fills.items()},
+        independent_kernels=assume_independent or (),
+        warm_up=options.parse_shapes(warm_up),
     )
-
-
-def _parse_models(
-    models: list[str], function: list[str] | None
-) -> tuple[dict[str, str], dict[str, str]]:
-    """Return each model's file, and the entry function of those that `--function` names."""
     files = _parse_pairs(models, "NAME=FILE")
-    functions = _parse_pairs(function, "--function NAME=F")
-    if invalid := [name for name in files if not _MODEL_NAME.fullmatch(name)]:
-        raise InputError(f"a model's name takes letters, digits and _.- only, not {invalid[0]!r}")
-    if unknown := functions.keys() - files.keys():
-        raise InputError(f"--function: there is no model {min(unknown)!r}")
-    return files, functions
+    if not files and repository is None:
+        raise InputError("there is nothing to serve: give NAME=FILE, or --repository DIR")
+    for name in files:
+        check_name(name)
 
-
-def _fills_by_model(
-    programs: dict[str, Program], fills: dict[str, Any]
-) -> dict[str, dict[str, Any]]:
-    """Give each model the `--pad` fills of the dimensions that it has. Each fill must be used."""
-    labels_of = {name: _dimension_labels(program) for name, program in programs.items()}
-    all_labels = set().union(*labels_of.values())
-    if unused := fills.keys() - all_labels:
-        raise InputError(
-            f"--pad: no input has a dimension {min(unused)!r}; there are {sorted(all_labels)}"
+    with _logging_to_stderr(log_level):
+        options.import_kernels(kernels)
+        service = Service(limits, workers, access_log)
+        load = functools.partial(model_options.load, service)
+        for name, file in files.items():
+            service.catalog.served[name] = load(name, "1", Path(file))
+        # What exists by now stays for good, so collections need not stop the server to walk it.
+        gc.collect()
+        gc.freeze()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        watched = Repository(repository, service, load, poll_interval) if repository else None
+        try:
+            model_options.check_used(service.catalog.models())
+        except InputError as error:
+            if watched is None:
+                raise
+            _log.warning("%s", error)  # A model that comes later may use the option.
+        names = ", ".join(service.catalog.served) or "no model yet"
+        server.serve_until_signalled(
+            service, watched, settings, lambda url: print(f"serving {names} on {url}", flush=True)
         )
-    return {
-        name: {label: fill for label, fill in fills.items() if label in labels_of[name]}
-        for name in programs
+
+
+@contextlib.contextmanager
+def _logging_to_stderr(level: LogLevel) -> Iterator[None]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    number = logging.getLevelNamesMapping()[level.name]
+    levels = {
+        "mlrt": number,
+        "mlrt.access": logging.INFO,
+        # uvicorn warns of each malformed request, with which any client could fill the log.
+        "uvicorn": number if level is LogLevel.DEBUG else max(number, logging.ERROR),
     }
+    before = {name: logging.getLogger(name).level for name in levels}
+    logging.root.addHandler(handler)
+    for name in levels:
+        logging.getLogger(name).setLevel(levels[name])
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        for name in levels:
+            logging.getLogger(name).setLevel(before[name])
 
 
 def _parse_pairs(arguments: list[str] | None, syntax: str) -> dict[str, str]:
@@ -160,44 +218,3 @@ def _parse_fill(size: str, text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--pad {size}: the fill is not JSON: {error}") from None
-
-
-def _dimension_labels(program: Program) -> set[str]:
-    """Return the labels of the named dimensions of the program's inputs."""
-    shapes = (types.shape_of(port.type) for port in first_entry(program).signature.params)
-    return {name for shape in shapes for size in shape if (name := dim_labels.label_of(size))}
-
-
-def _with_batching(
-    name: str,
-    program: Program,
-    max_batch_size: int,
-    max_delay: float,
-    pad: dict[str, Any],
-    independent_kernels: Collection[str],
-) -> Program:
-    """Return `program` with batching.
-
-    A model that cannot be batched is returned as it is, with a note. If it was to be padded, that
-    is an error instead.
-    """
-    functions = module_of(program).bottom_up([first_entry(program).name])
-    try:
-        if any(op.definition is control.BATCH for function in functions for op in function.ops):
-            raise ProgramError("it batches by itself, with the options that it was saved with")
-        return program.batched(
-            max_batch_size,
-            max_delay,
-            pad,
-            assume_independent="all" in independent_kernels or independent_kernels,
-        )
-    except ProgramError as error:
-        reason = re.sub(  # Reword the advice, which names a Python argument, for the command line.
-            r"assume_independent=(?:True|\['(.*)'\])",
-            lambda match: f"--assume-independent {match[1] or 'all'}",
-            str(error),
-        )
-        if pad:
-            raise ProgramError(f"{name} cannot be padded: {reason}") from None
-        print(escape_controls(f"{name} is served as it is: {reason}"), file=sys.stderr)
-        return program

@@ -1,69 +1,124 @@
-"""Accepts connections, and gives each to Hypercorn's trio worker to speak HTTP on.
+"""Configures uvicorn, and adds the two limits on a request's head that it lacks.
 
-This replaces `hypercorn.trio.serve`, in which one connection's exception, as from a malformed
-header, ends the server, and a client that never reads its response holds up the exit.
+The event loop is asyncio's own. uvloop accepts only one connection in each iteration, so while the
+loop is busy a burst waits unseen in the accept queue, with health checks behind it.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import functools
-import logging
+import math
+import re
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
+from typing import Any
 
-import trio
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
+import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from mlrt.serving.middleware import IDLE_TIMEOUT_S
+from mlrt.serving.http_exchange import IDLE_TIMEOUT_S
 
-_log = logging.getLogger("mlrt")
+BACKLOG = 4096  # Room for a burst of connections, which would otherwise be dropped.
+_MAX_HEAD_BYTES = 64 << 10
+_H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n|$)", re.IGNORECASE)
+_HEAD_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-length: 0\r\n\r\n"
 
 
-async def serve(
-    app: ASGIApp, listening: socket.socket, stopped: Callable[[], Awaitable[object]], grace: float
-) -> None:
-    """Serve `app` until `stopped()` returns.
+def listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket. Its connections inherit its options."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Only Linux has this option, which drops a client that stops reading.
+    with contextlib.suppress(AttributeError, OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, IDLE_TIMEOUT_S * 1000)
+    return listener
 
-    The port then closes at once, and any connections that are left close `grace` seconds later.
+
+class HttpServer(uvicorn.Server):
+    """Serves `app` from `serve` until `should_exit`, and then until its connections have closed."""
+
+    def __init__(self, app: ASGIApp, keep_alive_s: float) -> None:
+        self._transports: set[asyncio.Transport] = set()
+
+        class Connection(_LimitedConnection):
+            open_transports, patience_s = self._transports, keep_alive_s
+
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=math.ceil(keep_alive_s),
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leave signals to the caller, who stops gRPC too."""
+        yield
+
+    def abort_connections(self) -> None:
+        for transport in self._transports.copy():
+            transport.abort()
+
+
+class _LimitedConnection(HttpToolsProtocol):
+    """Closes a connection whose request's head is endless, or never comes.
+
+    It overrides only methods of `asyncio.Protocol`, and the callbacks that httptools documents.
     """
-    config, context = Config(), WorkerContext(None)
-    config.loglevel, config.keep_alive_max_requests = "WARNING", 2**62
-    http_connection = functools.partial(TCPServer, ASGIWrapper(app), config, context)  # type: ignore[arg-type]
-    streams: set[trio.SocketStream] = set()
 
-    async def handle_connection(stream: trio.SocketStream) -> None:
-        streams.add(stream)
-        # Only Linux has this option, which drops a client that stops reading.
-        with contextlib.suppress(AttributeError, OSError):
-            stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, IDLE_TIMEOUT_S * 1000)
-        try:
-            await http_connection(ConnectionState({}), stream).run()  # type: ignore[arg-type]
-        except Exception as error:
-            _log.warning("a connection was dropped: %.300a", error)
-        finally:
-            streams.discard(stream)
+    open_transports: set[asyncio.Transport]
+    patience_s: float
+    _head_bytes: int | None = 0  # Received since the last request. None during a request's body.
+    _timer: asyncio.TimerHandle | None = None
 
-    async def close_after_grace() -> None:
-        await context.terminated.wait()
-        await trio.sleep(grace)
-        for stream in streams:
-            stream.socket.close()  # Hypercorn shields its writes from cancellation.
-        connections.cancel_scope.cancel()
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._transport: asyncio.Transport = transport
+        self.open_transports.add(transport)
+        self._close_after(max(self.patience_s, IDLE_TIMEOUT_S))
 
-    listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listening))]
-    async with trio.open_nursery() as timer:
-        timer.start_soon(close_after_grace)
-        async with trio.open_nursery() as connections:
-            async with trio.open_nursery() as accepting:
-                accept = functools.partial(trio.serve_listeners, handler_nursery=connections)
-                accepting.start_soon(accept, handle_connection, listeners)
-                await stopped()
-                accepting.cancel_scope.cancel()
-            await context.terminated.set()
-        timer.cancel_scope.cancel()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.open_transports.discard(self._transport)
+        self._close_after(None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes == 0 and b"h2c\r\n" in data:
+            # Java's client offers HTTP/2 by default, and httptools then skips the request's body.
+            head, blank_line, rest = data.partition(b"\r\n\r\n")
+            data = _H2C_OFFER.sub(b"", head) + blank_line + rest
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes and self._head_bytes > _MAX_HEAD_BYTES:
+            self._transport.write(_HEAD_TOO_LARGE)
+            self._transport.close()
+        elif self._head_bytes and self._timer is None:
+            self._close_after(IDLE_TIMEOUT_S)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._close_after(None)
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def _close_after(self, seconds: float | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._transport.close)

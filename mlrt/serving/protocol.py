@@ -1,26 +1,28 @@
-"""The messages of the Open Inference Protocol, and of its extension for binary tensors."""
+"""An inference's request and response, apart from how HTTP or gRPC carries them."""
 
 from __future__ import annotations
 
-import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
-from mlrt.api.program import Program, first_entry
-from mlrt.errors import Error, InputError, ProgramError, escape_controls
-from mlrt.ir.graph import Port
+from mlrt.errors import Error, InputError
 from mlrt.serving import tensors
+from mlrt.serving.errors import RequestError
+from mlrt.serving.pacing import Steps
+from mlrt.values import pytrees
 from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import Array
-from mlrt_ops.core.types import OptionalType, RuleError
 
-JSON_LENGTH_HEADER = "inference-header-content-length"  # Binary data follows that many bytes.
-VERSION = "1"  # Each model has only this version.
+FINAL_PARAMETER = "triton_final_response"  # In a stream, whether a response is its request's last.
 # Request parameters to refuse, since ignoring them would give answers that the client did not mean.
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region", "sequence_id")
+# The protocol's level 1 is the most urgent. The default has levels both ahead of it and behind it.
+_DEFAULT_LEVEL = 5
+_LAST_LEVEL = 2**31
 _TYPE_NAMES = {
     str: "a string",
     list: "a list",
@@ -30,45 +32,25 @@ _TYPE_NAMES = {
 }
 
 
-@attrs.frozen
+@attrs.define
 class InferenceRequest:
     id: str | None
     inputs: dict[str, Array]
     outputs: dict[str, bool]  # The outputs to return, and whether each is wanted in binary.
-    timeout: float | None  # In seconds.
+    timeout: float | None = None  # In seconds.
+    priority: int = 0  # As for `with_options`: higher goes first.
 
 
-def model_metadata(name: str, program: Program) -> dict[str, Any]:
-    """Return a model's metadata. Raises `ProgramError` if the protocol cannot carry its values."""
-
-    def tensor_metadata(port: Port, is_input: bool) -> dict[str, Any]:
-        type = port.type.element if is_input and isinstance(port.type, OptionalType) else port.type
-        dtype = types.dtype_of(type)
-        if not types.is_tensor(type) or (dtype is not None and dtype not in tensors.DATATYPES):
-            raise ProgramError(
-                escape_controls(
-                    f"{name}: the protocol has no type for {port.name!r}, a {port.type}"
-                )
-            )
-        # The protocol writes -1 for a variable size, and has no way to say "any rank".
-        shape = type.shape if isinstance(type, types.TensorType) else (-1,)
-        return {
-            "name": port.name,
-            "datatype": "" if dtype is None else tensors.DATATYPES[dtype],
-            "shape": [n if isinstance(n, int) else -1 for n in shape],
-        }
-
-    signature = first_entry(program).signature
-    return {
-        "name": name,
-        "versions": [VERSION],
-        "platform": "mlrt",
-        "inputs": [tensor_metadata(port, is_input=True) for port in signature.params],
-        "outputs": [tensor_metadata(port, is_input=False) for port in signature.results],
-    }
+@attrs.define
+class InferenceResponse:
+    model: str
+    version: str
+    id: str | None
+    tensors: Mapping[str, Array]
+    is_final: bool | None = None  # None outside a stream.
 
 
-def _field(message: Any, key: str, kind: type, where: str, default: Any = ...) -> Any:
+def field(message: Any, key: str, kind: type, where: str, default: Any = ...) -> Any:
     """Return `message[key]`, checked to be a `kind`. It is required unless it has a `default`.
 
     `where` names the message in errors.
@@ -84,101 +66,73 @@ def _field(message: Any, key: str, kind: type, where: str, default: Any = ...) -
     return value
 
 
-def _parameters(message: Any, where: str) -> dict[str, Any]:
-    parameters: dict[str, Any] = _field(message, "parameters", dict, where, {})
-    for key in _UNSUPPORTED_PARAMETERS:
+def check_parameters(parameters: dict[str, Any], where: str) -> dict[str, Any]:
+    for key in _UNSUPPORTED_PARAMETERS if parameters else ():
         if parameters.get(key):
             raise InputError(f"{where} has the parameter {key!r}, which this server lacks")
     return parameters
 
 
-def parse_request(
-    body: bytes, json_length: str | None, output_names: tuple[str, ...]
-) -> InferenceRequest:
-    """Decode an inference request, or raise `InputError`.
-
-    `json_length` is the value of `JSON_LENGTH_HEADER`, and `output_names` are the model's outputs.
-    """
-    length = len(body)
-    if json_length is not None:
-        is_number = json_length.isascii() and json_length.isdigit() and len(json_length) < 20
-        if not is_number or (length := int(json_length)) > len(body):
-            raise InputError(
-                f"Inference-Header-Content-Length is {reprlib.repr(json_length)}, "
-                f"but the body has {len(body)} bytes"
-            )
-    try:
-        request = json.loads(body[:length])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the request is not valid JSON: {error}") from None
-    where = "the request"
-    parameters = _parameters(request, where)
-    binary = _field(parameters, "binary_data_output", bool, where, default=False)
-    microseconds = _field(parameters, "timeout", int, where, 0)
-    return InferenceRequest(
-        _field(request, "id", str, where, None),
-        _parse_inputs(_field(request, "inputs", list, where), memoryview(body)[length:]),
-        _parse_outputs(_field(request, "outputs", list, where, []), binary, output_names)
-        or dict.fromkeys(output_names, binary),
-        microseconds / 1e6 or None,
-    )
+def schedule_of(parameters: dict[str, Any]) -> tuple[float | None, int]:
+    """Return the timeout in seconds and mlrt's priority, from a request's parameters."""
+    microseconds = field(parameters, "timeout", int, "the request", 0)
+    level = field(parameters, "priority", int, "the request", 0) or _DEFAULT_LEVEL
+    return microseconds / 1e6 or None, _DEFAULT_LEVEL - min(level, _LAST_LEVEL)
 
 
-def _parse_inputs(messages: list[Any], rest: memoryview) -> dict[str, Array]:
-    """Decode the inputs. Binary ones take their data in order from `rest`, the body's tail."""
-    inputs = {}
-    for message in messages:
-        name = _field(message, "name", str, "an input")
-        where = f"input {reprlib.repr(name)}"
-        if name in inputs:
-            raise InputError(f"{where} is given twice")
-        size = _field(_parameters(message, where), "binary_data_size", int, where, None)
-        try:
-            dtype, shape = tensors.parse_type(message.get("datatype"), message.get("shape"))
-            if size is None:
-                inputs[name] = tensors.from_json(message.get("data"), dtype, shape)
-            elif message.get("data"):
-                raise RuleError("it has both data and a binary_data_size")
-            elif size > len(rest):
-                raise RuleError(f"its binary_data_size is {size}, but {len(rest)} bytes are left")
-            else:
-                inputs[name], rest = tensors.from_bytes(rest[:size], dtype, shape), rest[size:]
-        except RuleError as error:
-            raise InputError(f"{where}: {error}") from None
-    if rest:
-        raise InputError(f"the body ends with {len(rest)} bytes that belong to no input")
-    return inputs
+def label(kind: str, name: str) -> str:
+    """Return how errors refer to the input or output `name`, which a client chose."""
+    return f"{kind} {name[:100]!r}"
 
 
-def _parse_outputs(
-    messages: list[Any], binary: bool, output_names: tuple[str, ...]
-) -> dict[str, bool]:
-    outputs = {}
-    for message in messages:
-        name = _field(message, "name", str, "an output")
-        where = f"output {reprlib.repr(name)}"
-        if name not in output_names:
-            raise InputError(f"there is no {where}: the model gives {list(output_names)}")
-        outputs[name] = _field(_parameters(message, where), "binary_data", bool, where, binary)
-    return outputs
+def check_new_input(name: str, inputs: Mapping[str, Array]) -> None:
+    if name in inputs:
+        raise InputError(f"{label('input', name)} is given twice")
 
 
-def encode_response(
-    model: str, request: InferenceRequest, results: Mapping[str, Any]
-) -> tuple[bytes, int | None]:
-    """Return the response's body, and the length of its JSON part if binary data follows that."""
-    outputs, blocks = [], []
-    for name, binary in request.outputs.items():
-        array = results[name]
-        if (datatype := tensors.DATATYPES.get(array.dtype)) is None:
-            raise Error(f"the protocol has no type for output {name!r}, a {types.type_of(array)}")
-        outputs.append({"name": name, "datatype": datatype, "shape": array.shape})
-        if binary:
-            blocks.append(tensors.to_bytes(array))
-            outputs[-1]["parameters"] = {"binary_data_size": len(blocks[-1])}
-        else:
-            outputs[-1]["data"] = tensors.to_json(array)
-    id_field = {} if request.id is None else {"id": request.id}
-    response = {"model_name": model, "model_version": VERSION, **id_field, "outputs": outputs}
-    text = json.dumps(response, separators=(",", ":")).encode()
-    return b"".join([text, *blocks]), len(text) if blocks else None
+def check_output(name: str, output_names: tuple[str, ...]) -> None:
+    if name not in output_names:
+        raise InputError(
+            f"there is no {label('output', name)}: the model gives {list(output_names)}"
+        )
+
+
+def datatype_of(name: str, array: Array) -> str:
+    if (datatype := tensors.DATATYPES.get(array.dtype)) is None:
+        raise Error(f"the protocol has no type for output {name!r}, a {types.type_of(array)}")
+    return datatype
+
+
+def item_tensors(item: Any) -> dict[str, Array]:
+    """Name the tensors of an emitted item by their paths, which begin with a key or with "item"."""
+    leaves, structure = pytrees.flatten(item)
+    named = {}
+    for path, leaf in zip(pytrees.paths(structure), leaves, strict=True):
+        if leaf is not None:
+            name = pytrees.format_path(path if path and type(path[0]) is str else ("item", *path))
+            if name in named:
+                raise Error(f"an emitted item has two tensors whose path is {name!r}")
+            named[name] = np.array(leaf, object) if isinstance(leaf, str) else leaf
+    return named
+
+
+class ResponseSize:
+    """Counts a response's bytes as they are encoded, and refuses it once it is over `limit`."""
+
+    def __init__(self, response: InferenceResponse, limit: int) -> None:
+        self.bytes, self._limit = 0, limit
+        # No encoding takes less than a byte for each element, so this saves useless work.
+        self._check(sum([array.size for array in response.tensors.values()]))
+
+    def collect(self, pieces: Iterator[bytes]) -> Steps[list[bytes]]:
+        collected = []
+        for piece in pieces:
+            collected.append(piece)
+            self.bytes += len(piece)
+            self._check(self.bytes)
+            yield
+        return collected
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise RequestError(413, f"the response is over the limit of {self._limit} bytes")

@@ -1,139 +1,208 @@
-"""The protocol's routes, and the status that each error gets."""
+"""The protocol's HTTP routes, as an ASGI application over a `Service`."""
 
 from __future__ import annotations
 
-import importlib.metadata
-import logging
-import math
-from collections.abc import Mapping
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
 
+import attrs
 import prometheus_client as prometheus
-import trio
-from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
-from mlrt.api.program import as_program
-from mlrt.api.runtime import Runnable, Runtime
-from mlrt.errors import (
-    DeadlineError,
-    Error,
-    InputError,
-    KernelError,
-    OverloadedError,
-    escape_controls,
-)
-from mlrt.ir.registry import RESERVED
-from mlrt.serving import protocol
-from mlrt.serving.metrics import Metrics
-from mlrt.serving.middleware import RequestLimiter, error_response
+from mlrt.serving import http_messages, json_text, protocol
+from mlrt.serving.admission import Ticket
+from mlrt.serving.errors import RequestError, as_request_error
+from mlrt.serving.http_exchange import IDLE_TIMEOUT_S, JSON_TYPE, ClientWatch, Exchange, error_body
+from mlrt.serving.models import Model
+from mlrt.serving.pacing import Steps
+from mlrt.serving.protocol import InferenceRequest, InferenceResponse
+from mlrt.serving.service import Service, no_model_control_error
 
-_log = logging.getLogger("mlrt")
+_EXCHANGE = "mlrt.exchange"  # The key of the `Exchange` in an ASGI scope.
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
+]
 
 
-class Service:
-    """The handlers of the routes. `app` is the whole ASGI application, with its middleware."""
+@attrs.frozen
+class _Endpoint:
+    """A route's handler that answers through the `Exchange`, without Starlette's objects."""
 
-    def __init__(
-        self,
-        models: Mapping[str, Runnable],
-        runtime: Runtime,
-        timeout: float | None,
-        max_requests: int,
-        max_bytes: int,
-    ) -> None:
-        self._models = {name: as_program(model) for name, model in models.items()}
-        self._runtime, self._timeout = runtime, timeout
-        self._metadata = {
-            name: protocol.model_metadata(name, program) for name, program in self._models.items()
-        }
-        self._metrics = Metrics(self._models, runtime, lambda: self.app.in_flight)
+    handle: Callable[[Exchange], Awaitable[None]]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.handle(scope[_EXCHANGE])
+
+
+class Routes:
+    """The ASGI application. Only inference counts against the limits, so the rest answers."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._watch = service, ClientWatch()
+        models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+        infer, infer_stream = _Endpoint(self._infer), _Endpoint(self._infer_stream)
         routes = [
-            Route("/v2", self._server_metadata),
+            *(Route(f"{model}/infer", infer, methods=["POST"]) for model in models),
             Route("/v2/health/live", self._health),
             Route("/v2/health/ready", self._health),
+            Route("/v2", self._server_metadata),
             Route("/metrics", self._scrape),
+            Route("/v2/models/stats", self._all_statistics),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+            Route("/v2/repository/models/{name}/load", self._model_control, methods=["POST"]),
+            Route("/v2/repository/models/{name}/unload", self._model_control, methods=["POST"]),
         ]
-        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-            routes.insert(0, Route(f"{model}/infer", self._infer, methods=["POST"]))
+        for model in models:
             routes += [
+                Route(f"{model}/infer_stream", infer_stream, methods=["POST"]),
                 Route(model, self._model_metadata),
                 Route(f"{model}/ready", self._model_ready),
+                Route(f"{model}/config", self._model_config),
+                Route(f"{model}/stats", self._statistics),
             ]
-        handlers = dict.fromkeys([HTTPException, Error, Exception], _handle_error)
-        router = Starlette(routes=routes, exception_handlers=handlers)
-        self.app: RequestLimiter = RequestLimiter(
-            router, max_requests, max_bytes, self._metrics.record
-        )
+        self._router = Router(routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._router(scope, receive, send)
+        exchange = Exchange(scope, receive, send)
+        # With an "app", the router raises its errors. An outer app's parameters are not ours.
+        scope = exchange.scope = {"app": self, **scope, _EXCHANGE: exchange, "path_params": {}}
+        try:
+            await self._router(scope, receive, send)
+            return
+        except HTTPException as error:
+            refusal = RequestError(error.status_code, error.detail)
+            headers = Headers(error.headers).raw
+            if scope["method"] == "POST":
+                self._service.metrics.record("", refusal.status, 0, 0)
+        except Exception as error:
+            refusal, headers = as_request_error(error, scope["path"]).copy(), []
+        finally:
+            self._watch.discard(exchange)
+            del scope[_EXCHANGE]  # Or the two would be a cycle, left to the garbage collector.
+        await self._service.pacer.turn()  # So that health checks overtake a burst's refusals too.
+        with contextlib.suppress(OSError):  # Which some servers raise once the client has left.
+            if exchange.has_responded:
+                await exchange.write([b"data: ", error_body(refusal), b"\n\n"], is_last=True)
+            else:
+                await exchange.refuse(refusal, headers)
+
+    async def _infer(self, exchange: Exchange) -> None:
+        with self._ticket(exchange) as ticket:
+            decoding = await self._receive(exchange, ticket)
+            pieces, json_length = await self._service.infer(ticket, decoding, self._encode)
+            ticket.answer(size := sum(map(len, pieces)))
+            headers = [JSON_TYPE, (b"content-length", b"%d" % size)]
+            if json_length is not None:
+                headers[0] = (b"content-type", b"application/octet-stream")
+                headers.append((http_messages.JSON_LENGTH_HEADER, b"%d" % json_length))
+            await exchange.begin(200, headers)
+            await exchange.write(pieces, is_last=True)
+
+    async def _infer_stream(self, exchange: Exchange) -> None:
+        """Answer with server-sent events. The status waits for the first, so that it can be 400."""
+
+        async def send(event: list[bytes], is_last: bool = False) -> None:
+            (ticket.answer if is_last else ticket.hold_response)(sum(map(len, event)))
+            if not exchange.has_responded:
+                await exchange.begin(200, list(_EVENT_HEADERS))
+            await exchange.write(event, is_last)
+
+        with self._ticket(exchange) as ticket:
+            decoding = await self._receive(exchange, ticket)
+            last = await self._service.infer(ticket, decoding, self._encode_event, send)
+            await send(last, is_last=True)
+
+    def _ticket(self, exchange: Exchange) -> Ticket:
+        name = exchange.scope["path_params"]["name"]
+        return Ticket(self._service.admission, exchange.client, name)
+
+    async def _receive(self, exchange: Exchange, ticket: Ticket) -> Steps[InferenceRequest]:
+        """Admit a request and read its body. Returns the steps that decode it."""
+        service = self._service
+        service.admission.requests.check(exchange.declared_length())  # A retry would not help.
+        ticket.model = model = self._model(exchange.scope)
+        ticket.admit()
+        self._watch.add(exchange, ticket.cancel)
+        body = await exchange.read_body(ticket.hold_request, service.pacer)
+        json_length = exchange.headers.get(http_messages.JSON_LENGTH_HEADER)
+        return http_messages.parse_request(body, json_length, model)
+
+    def _encode(
+        self, request: InferenceRequest, response: InferenceResponse
+    ) -> Steps[tuple[list[bytes], int | None]]:
+        limit = self._service.limits.max_response_bytes
+        return http_messages.encode_response(response, request.outputs, limit)
+
+    def _encode_event(self, _: InferenceRequest, response: InferenceResponse) -> Steps[list[bytes]]:
+        limit = self._service.limits.max_response_bytes
+        pieces, _length = yield from http_messages.encode_response(response, {}, limit)
+        return [b"data: ", *pieces, b"\n\n"]
+
+    def _model(self, scope: Scope) -> Model:
+        path = scope["path_params"]
+        return self._service.catalog.find(path["name"], path.get("version", ""))
 
     async def _server_metadata(self, request: Request) -> Response:
-        version = importlib.metadata.version("mlrt")
-        return JSONResponse(
-            {"name": "mlrt", "version": version, "extensions": ["binary_tensor_data"]}
-        )
+        return _json(self._service.metadata)
 
     async def _health(self, request: Request) -> Response:
         """Report the server as healthy, which it is whenever it can answer.
 
-        Models load before the port opens, and the port closes when draining begins.
+        Models load and warm up before the port opens, and the port closes when draining begins.
         """
-        return JSONResponse({"live": True, "ready": True})
+        return _json({"live": True, "ready": True})
 
     async def _scrape(self, request: Request) -> Response:
-        text = prometheus.generate_latest(self._metrics.registry)
+        text = prometheus.generate_latest(self._service.metrics.registry)
         return Response(text, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    def _model_name(self, request: Request) -> str:
-        """Return the model that the path names. Raises a 404 for an unknown model or version."""
-        name: str = request.path_params["name"]
-        if name not in self._models:
-            raise HTTPException(404, f"there is no model {name!r}: there are {list(self._models)}")
-        if request.path_params.get("version", protocol.VERSION) != protocol.VERSION:
-            raise HTTPException(404, f"model {name!r} has only version {protocol.VERSION}")
-        return name
-
     async def _model_metadata(self, request: Request) -> Response:
-        return JSONResponse(self._metadata[self._model_name(request)])
+        return _json(self._model(request.scope).metadata())
 
     async def _model_ready(self, request: Request) -> Response:
-        return JSONResponse({"name": self._model_name(request), "ready": True})
+        return _json({"name": self._model(request.scope).name, "ready": True})
 
-    async def _infer(self, request: Request) -> Response:
-        program = self._models[name := self._model_name(request)]
-        length = request.headers.get(protocol.JSON_LENGTH_HEADER)
-        inference = protocol.parse_request(request.scope.pop("body"), length, program.output_names)
-        limits = (inference.timeout, self._timeout)
-        timeout = min(math.inf if limit is None else limit for limit in limits)
-        with trio.move_on_at(request.scope["arrived"] + timeout) as deadline:
-            results = await self._runtime.run(program, inference.inputs)
-        if deadline.cancelled_caught:
-            raise DeadlineError(f"the request did not finish within its timeout of {timeout} s")
-        body, json_length = protocol.encode_response(name, inference, results)
-        if json_length is None:
-            return Response(body, media_type="application/json")
-        headers = {protocol.JSON_LENGTH_HEADER: str(json_length)}
-        return Response(body, headers=headers, media_type="application/octet-stream")
+    async def _model_config(self, request: Request) -> Response:
+        return _json(self._model(request.scope).config())
+
+    async def _statistics(self, request: Request) -> Response:
+        path = request.path_params
+        return _json(self._service.statistics(path["name"], path.get("version", "")))
+
+    async def _all_statistics(self, request: Request) -> Response:
+        if model := self._service.catalog.served.get("stats"):  # Its metadata has this same path.
+            return _json(model.metadata() | self._service.statistics("", ""))
+        return _json(self._service.statistics("", ""))
+
+    async def _index(self, request: Request) -> Response:
+        def check_size(size: int) -> None:
+            if size > json_text.PIECE_BYTES:
+                raise RequestError(413, f"the request is over {json_text.PIECE_BYTES} bytes")
+
+        try:
+            async with asyncio.timeout(IDLE_TIMEOUT_S):
+                body = await request.scope[_EXCHANGE].read_body(check_size, self._service.pacer)
+        except TimeoutError:
+            raise RequestError(408, f"the body took over {IDLE_TIMEOUT_S} s") from None
+        only_ready = protocol.field(
+            json_text.loads(body or b"{}"), "ready", bool, "the request", False
+        )
+        return _json(self._service.catalog.index(only_ready))
+
+    async def _model_control(self, request: Request) -> Response:
+        raise no_model_control_error()
 
 
-async def _handle_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        response = error_response(error.status_code, error.detail)
-        response.headers.update(error.headers or {})
-        return response
-    status = _http_status(error)
-    if not isinstance(error, Error):  # Starlette raises the error again, and Hypercorn logs it.
-        return error_response(status, f"the server failed with {type(error).__name__}")
-    if status == 500:
-        # Keep it on one line: it may quote a client, who could otherwise forge a line of the log.
-        _log.error("%s", escape_controls(f"{request.scope['path']}: {error}").replace("\n", "\\n"))
-    return error_response(status, str(error))
-
-
-def _http_status(error: Exception) -> int:
-    if isinstance(error, KernelError) and not isinstance(error.__cause__, MemoryError):
-        # A built-in kernel fails only on bad input, such as a token that is out of range.
-        return 400 if error.kernel.startswith(RESERVED) else 500
-    statuses = {InputError: 400, OverloadedError: 503, DeadlineError: 504}
-    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 500)
+def _json(content: Any) -> Response:
+    return Response(json_text.dumps(content), media_type="application/json")

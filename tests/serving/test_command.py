@@ -1,9 +1,10 @@
+import asyncio
+import gc
 import socket
 import sys
 
 import numpy as np
 import pytest
-import trio
 
 import mlrt
 from mlrt.cli import main
@@ -13,15 +14,19 @@ from tests.serving import soak
 
 
 def test_a_short_soak_that_sigterm_ends():
-    with soak.running_server() as port:
-        outcomes = trio.run(soak.soak, port, 400)[0]
-    assert outcomes["good: 200"] > 100 and outcomes["left while waiting"]
+    with soak.running_server() as running:
+        outcomes = asyncio.run(soak.soak(running, 400, versions=2)).outcomes
+    assert outcomes["HTTP good: 200"] > 50 and outcomes["gRPC good: 200"] > 50
+    assert outcomes["HTTP left while waiting"]
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """A function that runs `mlrt serve`, and returns its exit status and stderr."""
     monkeypatch.chdir(tmp_path)
+    for function in ("collect", "freeze"):  # The command would freeze the whole of pytest.
+        monkeypatch.setattr(gc, function, lambda *_: None)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
     rows = mlrt.TensorSpec(("batch", "n"), "float32")
     mlrt.trace(lambda x: x + 1, rows).save("apart.mlrt")
     mlrt.trace(lambda x: np.cumsum(x, 0), rows).save("mixed.mlrt")
@@ -35,18 +40,50 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize(
-    ("flags", "batched"),
-    [("", ["a"]), ("--assume-independent all", ["a", "b"]), ("--max-batch-size 1", [])],
-)
-def test_models_are_batched_where_that_is_safe(flags, batched, command, monkeypatch):
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments with which the command would have started its server."""
     calls = []
     monkeypatch.setattr(server, "serve_until_signalled", lambda *args: calls.append(args))
-    status, printed = command(f"a=apart.mlrt b=mixed.mlrt {flags}")
-    ((models, settings, _),) = calls
-    assert (status, settings.host, settings.port) == (0, "127.0.0.1", 8000)
-    assert [name for name in models if "batch_function" in models[name].text()] == batched
-    assert ("b is served as it is" in printed) == (not flags)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("flags", "batched", "is_warned"),
+    [
+        ("", ["c"], False),
+        ("--max-batch-size 8", ["a", "c"], True),
+        ("--assume-independent all", ["a", "b", "c"], False),
+        ("--max-batch-size 1", [], False),
+    ],
+)
+def test_models_are_batched_where_that_is_safe_and_pays(flags, batched, is_warned, command, calls):
+    weights = np.ones((1024, 1024), np.float32)
+    rows = mlrt.TensorSpec(("batch", 16, 1024), "float32")
+    mlrt.trace(lambda x: x @ weights, rows).save("heavy.mlrt")
+    status, printed = command(f"a=apart.mlrt b=mixed.mlrt c=heavy.mlrt {flags}")
+    ((service, _, settings, _),) = calls
+    assert (status, settings.host, settings.port, settings.grpc_port) == (
+        0,
+        "127.0.0.1",
+        8000,
+        None,
+    )
+    models = service.catalog.models()
+    assert [model.name for model in models if "batch_function" in model.program.text()] == batched
+    assert ("b is served as it is" in printed) == is_warned
+
+
+def test_the_log_level(command, calls):
+    reason = "a is not batched, since"
+    assert reason in command("a=apart.mlrt --log-level INFO")[1]
+    assert command("b=mixed.mlrt --max-delay 1 --log-level error") == (0, "")
+
+
+def test_an_empty_repository_waits_for_models(command, calls, tmp_path):
+    (tmp_path / "models").mkdir()
+    status, printed = command("--repository models --pad length=0")
+    assert status == 0 and "--pad: no input has" in printed and calls
 
 
 @pytest.mark.parametrize(
@@ -61,6 +98,12 @@ def test_models_are_batched_where_that_is_safe(flags, batched, command, monkeypa
         ("a=apart.mlrt --pad n=zero", "not JSON"),
         ("a=mixed.mlrt --pad n=0", "Give --assume-independent all"),
         ("a=apart.mlrt --timeout inf", "a timeout must be"),
+        ("a=apart.mlrt --keep-alive 1e9", "a timeout must be"),
+        ("a=apart.mlrt --function b=main", "there is no model 'b'"),
+        ("a=apart.mlrt --warm-up length=512", "--warm-up: no input has"),
+        ("a=apart.mlrt --warm-up x=1x2x3", "'x'"),
+        ("--repository absent", "cannot read the repository"),
+        ("", "nothing to serve"),
     ],
 )
 def test_mistakes(line, message, command):
@@ -68,18 +111,18 @@ def test_mistakes(line, message, command):
     assert status == 1 and message in printed
 
 
-def test_a_port_that_is_taken(command):
+@pytest.mark.parametrize("flags", ["--port", "--port 0 --grpc-port"])
+def test_a_port_that_is_taken(flags, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        status, printed = command(f"a=apart.mlrt --port {taken.getsockname()[1]}")
+        status, printed = command(f"a=apart.mlrt {flags} {taken.getsockname()[1]}")
     assert status == 1 and "already in use" in printed
 
 
-def test_a_missing_extra_is_named(command, monkeypatch):
-    for name in ("mlrt.serving.server", "mlrt.serving.connections"):
-        monkeypatch.delattr(name)
+@pytest.mark.parametrize("package", ["uvicorn", "grpc", "msgspec"])
+def test_a_missing_extra_is_named(package, command, monkeypatch):
+    monkeypatch.delattr(mlrt, "serving")
+    for name in [name for name in sys.modules if name.startswith("mlrt.serving")]:
         monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "hypercorn.config", None)
-    assert command("a=apart.mlrt") == (
-        1,
-        f"error: serving {needs_extra('serve')}\n",
-    )
+    monkeypatch.setitem(sys.modules, package, None)
+    status, printed = command("a=apart.mlrt --port 0 --grpc-port 0")
+    assert (status, printed) == (1, f"error: serving {needs_extra('serve')}\n")

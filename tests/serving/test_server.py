@@ -1,57 +1,22 @@
+import asyncio
 import contextlib
 import gzip
 import json
 import math
 import struct
-import types
 
 import ml_dtypes
 import numpy as np
 import pytest
-import trio
 import tritonclient.http as triton
-from prometheus_client.parser import text_string_to_metric_families
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 import mlrt
 from mlrt.serving import server, tensors
 from tests import helpers
-from tests.serving import wire
-from tests.serving.wire import ask, tensor
-
-INFER, SLOW = "/v2/models/tens/infer", "/v2/models/slow/infer"
-GOOD = {"inputs": [tensor("x", [1, 2])]}
-ROWS = mlrt.TensorSpec(("batch",), "int64")
-SETTINGS = {"timeout": None, "max_requests": 8, "max_request_bytes": 1 << 20, "drain_timeout": 30}
-
-
-@contextlib.asynccontextmanager
-async def serving(models=None, **settings):
-    """Besides `models`, "tens" looks numbers up, and "slow" waits to be let go."""
-    started, left = trio.Semaphore(0), trio.Semaphore(0)
-    service = types.SimpleNamespace(started=started, left=left, go=trio.Event(), stop=trio.Event())
-
-    @mlrt.kernel("app.slow", results=[mlrt.TensorSpec((None,), "int64")])
-    async def slow(x):
-        started.release()
-        try:
-            await service.go.wait()
-        finally:
-            left.release()
-        return x[:: int(x[0])]
-
-    models = (models or {}) | {
-        "tens": mlrt.trace(lambda x: {"y": mlrt.nn.embedding(x, np.arange(9) * 10), "x": x}, ROWS),
-        "slow": mlrt.trace(lambda x: slow(x), ROWS),
-    }
-    settings = server.Settings(host="127.0.0.1", port=0, workers=2, **SETTINGS | settings)
-    urls, addresses = trio.open_memory_channel(1)
-    with trio.fail_after(120):
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(server.serve, models, settings, urls.send_nowait, service.stop.wait)
-            service.port = int((await addresses.receive()).rpartition(":")[2])
-            yield service
-            service.stop.set()
+from tests.serving import fixtures, wire
+from tests.serving.fixtures import GOOD, INFER, ROWS, SLOW, serving, under_asyncio
+from tests.serving.wire import ask, metrics, tensor
 
 
 async def with_triton(port, use):
@@ -59,21 +24,14 @@ async def with_triton(port, use):
         with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
             return use(client)
 
-    return await trio.to_thread.run_sync(run)
+    return await asyncio.to_thread(run)
 
 
 def inputs_of(arrays, binary):
-    return [
-        triton.InferInput(name, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x, binary)
-        for name, x in arrays.items()
-    ]
+    return fixtures.inputs_of(triton, arrays, binary_data=binary)
 
 
-async def metrics(port):
-    families = text_string_to_metric_families((await ask(port, "/metrics"))[1].decode())
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
-
-
+@under_asyncio
 async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
     import onnxruntime
 
@@ -85,7 +43,7 @@ async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
     def use(client):
         assert client.is_server_live() and client.is_server_ready()
         assert client.is_model_ready("minilm") and not client.is_model_ready("other")
-        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
         metadata = client.get_model_metadata("minilm", "1")
         assert metadata["inputs"] == [
             {"name": n, "datatype": "INT64", "shape": [-1, -1]} for n in feed
@@ -102,10 +60,11 @@ async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
         await with_triton(service.port, use)
 
 
+@under_asyncio
 async def test_every_datatype_comes_back_unchanged():
     def extremes(dtype):
         if dtype.kind in "Ob":
-            return np.array([["", "é\0☃"]] if dtype.kind == "O" else [[True, False]], dtype)
+            return np.array([["", "é☃\0"]] if dtype.kind == "O" else [[True, False]], dtype)
         if dtype.kind in "iu":
             return np.array([[np.iinfo(dtype).min, np.iinfo(dtype).max]], dtype)
         return np.array([[0.1, ml_dtypes.finfo(dtype).max, -math.inf, math.nan]], dtype)
@@ -161,6 +120,10 @@ BAD = [
     ((GOOD | {"outputs": [{"name": "z"}]},), "no output 'z'"),
     ((GOOD | {"outputs": [{"name": "y", "parameters": {"classification": 3}}]},), "lacks"),
     ((GOOD | {"parameters": {"timeout": -1}},), "'timeout'"),
+    ((GOOD | {"parameters": {"priority": "high"}},), "'priority'"),
+    (request_with(data=[1, -(2**63) - 1]), "cannot be converted"),
+    (request_with(datatype="FP32", data=[1, 1e39]), "cannot be converted"),
+    (request_with(data=[1, True]), "True is not"),
     (request_with(name="\ud800"), "unknown input"),
     (request_with(datatype="FP32"), "needs dtype int64"),
     (request_with(datatype=["INT64"]), "is not one of"),
@@ -186,18 +149,20 @@ BAD = [
 ]
 
 
+@under_asyncio
 async def test_bad_requests_get_400_and_leave_the_connection_usable():
     async with serving() as service, await wire.connect(service.port) as stream:
         for request, reason in BAD:
-            await stream.send_all(wire.message(INFER, *request))
-            status, body = await wire.response(stream)
+            stream.send(wire.message(INFER, *request))
+            status, body = await stream.response()
             assert (status, list(body)) == (400, ["error"]) and reason in body["error"]
-        await stream.send_all(wire.message(INFER, GOOD | {"outputs": [{"name": "y"}]}))
+        stream.send(wire.message(INFER, GOOD | {"outputs": [{"name": "y"}]}))
         wanted = {"model_name": "tens", "model_version": "1", "outputs": [tensor("y", [10, 20])]}
-        assert await wire.response(stream) == (200, wanted)
+        assert await stream.response() == (200, wanted)
         assert (await metrics(service.port))["mlrt_requests_total", "400", "tens"] == len(BAD)
 
 
+@under_asyncio
 async def test_other_errors_have_the_protocols_form(caplog):
     large = bytes(8 << 20)
     async with serving() as service:
@@ -218,10 +183,11 @@ async def test_other_errors_have_the_protocols_form(caplog):
     assert "app.slow failed" in caplog.text
 
 
+@under_asyncio
 async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
     async with serving(max_requests=1) as service:
         async with await wire.connect(service.port) as stream:
-            await stream.send_all(wire.message(SLOW, GOOD))
+            stream.send(wire.message(SLOW, GOOD))
             await service.started.acquire()
             status, body = await ask(service.port, INFER, bytes(1 << 20))
             assert status == 503 and "overloaded" in body["error"]
@@ -229,7 +195,7 @@ async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
             assert (await ask(service.port, "/v2/health/live"))[0] == 200
         await service.left.acquire()
         async with await wire.connect(service.port) as stream:
-            await stream.send_all(wire.message(INFER, GOOD)[:-5])
+            stream.send(wire.message(INFER, GOOD)[:-5])
         while sum(n for key, n in (await metrics(service.port)).items() if "tens" in key[2:]) < 3:
             pass
         assert (await ask(service.port, INFER, GOOD))[0] == 200
@@ -238,6 +204,7 @@ async def test_overload_gets_503_until_a_client_leaves_which_cancels_its_work():
         assert samples[("mlrt_requests_in_flight",)] == 0
 
 
+@under_asyncio
 async def test_a_deadline_cancels_the_work():
     def use(client):
         with pytest.raises(InferenceServerException, match=r"\[504\].*timeout of 0.05 s"):
@@ -246,26 +213,32 @@ async def test_a_deadline_cancels_the_work():
     async with serving(timeout=0.1) as service:
         await with_triton(service.port, use)
         status, body = await ask(service.port, SLOW, GOOD | {"parameters": {"timeout": 10**9}})
-        assert status == 504 and "0.1 s" in body["error"]
-        assert service.left.value == service.started.value > 0
+        assert status == 504 and "0.1 s" in body["error"] and not service.started.locked()
+        while not service.started.locked():  # Each kernel that began has been cancelled.
+            await service.started.acquire()
+            assert not service.left.locked()
+            await service.left.acquire()
 
 
 @pytest.mark.parametrize(("seconds", "wanted"), [(30, 200), (0, 503)])
+@under_asyncio
 async def test_draining_closes_the_port_and_answers_what_is_in_flight(seconds, wanted):
     async with (
         serving(drain_timeout=seconds) as service,
         await wire.connect(service.port) as stream,
     ):
-        await stream.send_all(wire.message(SLOW, GOOD))
+        stream.send(wire.message(SLOW, GOOD))
         await service.started.acquire()
         service.stop.set()
         with contextlib.suppress(OSError):
             while True:
-                await (await wire.connect(service.port)).aclose()
-        service.go.set()
-        assert (await wire.response(stream))[0] == wanted
+                await (await wire.connect(service.port)).close()
+        if seconds:
+            service.go.set()
+        assert (await stream.response())[0] == wanted
 
 
+@under_asyncio
 async def test_a_client_that_does_not_read_cannot_hold_up_the_drain(monkeypatch):
     monkeypatch.setattr(server, "_CLOSE_GRACE_S", 0)
     large = {"large": mlrt.trace(lambda x: np.tile(x, 1 << 20), ROWS)}
@@ -273,29 +246,32 @@ async def test_a_client_that_does_not_read_cannot_hold_up_the_drain(monkeypatch)
     async with contextlib.AsyncExitStack() as outliving:
         async with serving(large, drain_timeout=0) as service:
             stream = await outliving.enter_async_context(await wire.connect(service.port))
-            await stream.send_all(wire.message("/v2/models/large/infer", request))
-            assert b" 200 " in await stream.receive_some(20)
-        assert sum([len(part) async for part in stream]) < 16 << 20
+            stream.send(wire.message("/v2/models/large/infer", request))
+            assert b" 200 " in await stream.reader.read(20)
+        with contextlib.suppress(ConnectionResetError):
+            assert len(await stream.reader.read()) < 16 << 20
 
 
-async def test_a_connection_that_breaks_the_http_layer_harms_no_other(caplog):
-    upgrades = [
-        {"upgrade": "h2c", "http2-settings": "A"},
-        {"upgrade": "websocket", "sec-websocket-protocol": "\xff"},
+@under_asyncio
+async def test_a_connection_that_breaks_the_http_layer_harms_no_other():
+    upgrade = {"connection": "upgrade, close"}
+    messages = [
+        (b"200", wire.message(INFER, GOOD, upgrade | {"upgrade": "h2c", "http2-settings": "A"})),
+        (b"200", wire.message("/v2", None, upgrade | {"upgrade": "websocket"})),
+        (b"400", b"\1\2\r\n\r\n"),
+        (b"431", b"GET /v2 HTTP/1.1\r\nendless: " + b"x" * 70_000),
     ]
     async with serving() as service, await wire.connect(service.port) as waiting:
-        await waiting.send_all(wire.message(SLOW, GOOD))
-        for headers in upgrades:
-            message = wire.message("/v2", None, headers | {"connection": "upgrade"})
+        waiting.send(wire.message(SLOW, GOOD))
+        for status, message in messages:
             async with await wire.connect(service.port) as stream:
-                await stream.send_all(message.replace(b"content-length: 0\r\n", b""))
-                async for _ in stream:
-                    pass
+                stream.send(message)
+                assert (await stream.reader.read()).split()[1] == status
         service.go.set()
-        assert (await wire.response(waiting))[0] == 200
-    assert caplog.text.count("a connection was dropped") == len(upgrades)
+        assert (await waiting.response())[0] == 200
 
 
+@under_asyncio
 async def test_a_client_cannot_forge_a_line_of_the_log(caplog):
     @mlrt.kernel("app.quote", results=[ROWS])
     def quote(text):
@@ -308,13 +284,15 @@ async def test_a_client_cannot_forge_a_line_of_the_log(caplog):
     assert caplog.messages[0].endswith(r"\x1b[2J\nforged")
 
 
+@under_asyncio
 async def test_a_program_that_the_protocol_cannot_carry_is_refused():
     listed = "func.func @main(%x: !mlrt.list<I>) -> !mlrt.list<I> {\n return %x\n}"
-    with pytest.RaisesGroup(pytest.RaisesExc(mlrt.ProgramError, match="no type for 'x'")):
+    with pytest.raises(mlrt.ProgramError, match="no type for 'x'"):
         async with serving({"listed": helpers.program(listed)}):
             pass
 
 
+@under_asyncio
 async def test_a_decorated_function_is_served_as_a_program():
     negate = mlrt.function(lambda x: -x, signatures=[(ROWS,)])
 

@@ -1,10 +1,12 @@
 """A small HTTP client that, unlike a real one, will send anything and leave at any point."""
 
+import asyncio
+import contextlib
 import json
 
 import h11
 import numpy as np
-import trio
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def tensor(name, data, datatype="INT64", **others):
@@ -24,26 +26,54 @@ def message(path, body=None, headers=None):
     return "\r\n".join([*lines, "", ""]).encode() + (body or b"")
 
 
+class Connection:
+    def __init__(self, reader, writer):
+        self.reader, self.writer, self.send = reader, writer, writer.write
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.close()
+
+    async def close(self):
+        self.writer.transport.abort()
+        with contextlib.suppress(OSError):
+            await self.writer.wait_closed()
+
+    async def parts(self):
+        """Yield the head of one response, and then the chunks of its body."""
+        parser = h11.Connection(h11.CLIENT)
+        parser.send(h11.Request(method="GET", target="/", headers=[("host", "localhost")]))
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                parser.receive_data(await self.reader.read(1 << 20))
+            else:
+                yield event if isinstance(event, h11.Response) else event.data
+
+    async def response(self):
+        """The status, and the body: parsed, if it is JSON or events. Sets `headers`."""
+        head, *chunks = [part async for part in self.parts()]
+        self.headers, body = dict(head.headers), b"".join(chunks)
+        kind = self.headers.get(b"content-type", b"")
+        if kind.startswith(b"text/event-stream"):
+            *events, rest = body.split(b"\n\n")
+            assert not rest and all(event.startswith(b"data: ") for event in events)
+            return head.status_code, [json.loads(event[6:]) for event in events]
+        return head.status_code, json.loads(body) if kind == b"application/json" else body
+
+
 async def connect(port):
-    return await trio.open_tcp_stream("127.0.0.1", port)
-
-
-async def response(stream):
-    """The status, and the body: parsed, if it is JSON."""
-    reader, body = h11.Connection(h11.CLIENT), b""
-    reader.send(h11.Request(method="GET", target="/", headers=[("host", "localhost")]))
-    while not isinstance(event := reader.next_event(), h11.EndOfMessage):
-        if event is h11.NEED_DATA:
-            reader.receive_data(await stream.receive_some())
-        elif isinstance(event, h11.Response):
-            head = event
-        else:
-            body += event.data
-    is_json = dict(head.headers).get(b"content-type") == b"application/json"
-    return head.status_code, json.loads(body) if is_json else body
+    return Connection(*await asyncio.open_connection("127.0.0.1", port))
 
 
 async def ask(port, *parts):
-    async with await connect(port) as stream:
-        await stream.send_all(message(*parts))
-        return await response(stream)
+    async with await connect(port) as connection:
+        connection.send(message(*parts))
+        return await connection.response()
+
+
+async def metrics(port, prefix=""):
+    """Each sample's value, by a tuple of its name and its labels' values."""
+    families = text_string_to_metric_families((await ask(port, f"{prefix}/metrics"))[1].decode())
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
