@@ -14,6 +14,7 @@ ALL = [
     "processes",
     "peak_memory",
     "batching",
+    "serving",
     "scaling",
     "overhead",
     "concurrency",

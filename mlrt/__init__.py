@@ -1,7 +1,7 @@
 """mlrt: an async dataflow runtime for tensor programs.
 
-The public API is the names here, and those of `mlrt.nn`, `mlrt.testing`, `mlrt.backend` and
-`mlrt.dask`. Every other module is internal.
+The public API is the names here, and those of `mlrt.nn`, `mlrt.testing`, `mlrt.backend`,
+`mlrt.dask` and `mlrt.serving`. Every other module is internal.
 """
 
 import importlib

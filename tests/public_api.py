@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 
-MODULES = ["mlrt", "mlrt.nn", "mlrt.testing", "mlrt.backend", "mlrt.dask"]
+MODULES = ["mlrt", "mlrt.nn", "mlrt.testing", "mlrt.backend", "mlrt.dask", "mlrt.serving"]
 
 
 def is_ours(definition):
