@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from mlrt.ir import control
@@ -129,7 +128,7 @@ def _is_passed_on(op: Op, result: Array, operands: Sequence[Any]) -> Any:
     for array in arrays if kind not in _KINDS_WITHOUT_MASKS else ():
         is_mask = np.isinf(array)
         if op.name in _KERNELS_THAT_APPLY_MASKS and array.dtype.kind != "c":
-            is_mask |= array == ml_dtypes.finfo(array.dtype).min
+            is_mask |= array == dtypes.limits(array.dtype)[0]
         is_aligned = kind is KernelKind.ELEMENTWISE and _broadcasts(array, result.shape)
         passed = passed | (is_mask if is_aligned else is_mask.any())
     passed = passed & (result == -np.inf)

@@ -39,16 +39,17 @@ def run(use: str, helper: Helper, *arguments: Any) -> Any:
 
 async def _call_blocking(function: Callable[..., Any], *operands: Any) -> Any:
     result = function(*operands)
-    if inspect.iscoroutine(result) and type(result) is not KernelCoroutine:
+    if not isinstance(result, KernelCoroutine) and inspect.iscoroutine(result):
         result = _run_on_new_loop(result)
     return _with_kernel_values(result)
 
 
 async def _call_awaiting(function: Callable[..., Any], *operands: Any) -> Any:
     result = function(*operands)
-    while inspect.iscoroutine(result):
-        is_kernel = isinstance(result, KernelCoroutine)
-        result = await _in_time(result.run_on_its_loop() if is_kernel else result)
+    while isinstance(result, Coroutine):
+        if isinstance(result, KernelCoroutine):
+            result = result.run_on_its_loop()
+        result = await _in_time(result)
     return _with_kernel_values(result)
 
 
@@ -66,13 +67,17 @@ def _run_on_new_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
     import trio
 
+    def run_loop() -> Any:
+        return (
+            asyncio.run(_in_time(coroutine))
+            if library == "asyncio"
+            else trio.run(_in_time, coroutine)
+        )
+
     if (library := running_library()) is None:
-        return trio.run(_in_time, coroutine)
+        return run_loop()
     with ThreadPoolExecutor(1, "mlrt-untraced") as thread:
-        context = contextvars.copy_context()
-        if library == "trio":
-            return thread.submit(context.run, trio.run, _in_time, coroutine).result()
-        return thread.submit(context.run, asyncio.run, _in_time(coroutine)).result()
+        return thread.submit(contextvars.copy_context().run, run_loop).result()
 
 
 async def _in_time(coroutine: Coroutine[Any, Any, Any]) -> Any:
