@@ -23,6 +23,7 @@ ALL = [
     "numpy_functions",
     "onnx_layers",
     "quantized",
+    "detection",
     "trees",
     "rematerialisation",
     "training",

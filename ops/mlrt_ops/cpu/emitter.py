@@ -13,6 +13,7 @@ from mlrt_ops.core.scalar_expr import Expr
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import same
 from mlrt_ops.cpu import (
+    box_selection,
     conv,
     conv_transpose,
     conv_weights_gradient,
@@ -211,6 +212,18 @@ class CpuEmitter:
 
     def tree_ensemble(self, x: View, forest: Forest[View], combine: Combine, shape: Sizes) -> View:
         return trees.tree_ensemble(self._commands, x, forest, combine, shape)
+
+    def select_boxes(
+        self,
+        boxes: View,
+        scores: View,
+        count: int,
+        per_class: int,
+        max_overlap: float,
+        min_score: float,
+    ) -> View:
+        limits = count, per_class, max_overlap, min_score
+        return box_selection.select_boxes(self._commands, boxes, scores, *limits)
 
     def host_callback(
         self,

@@ -20,6 +20,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       pack               PackParams
     │  │       gather             GatherParams
     │  │       trees              TreeParams
+    │  │       box selection      BoxSelectionParams
     │  │       stage              StageParams, and a StagedArray for each array but the last
     │  │       round blocks       RoundBlocksParams
     │  │       narrow GEMM        NarrowGemmParams
@@ -162,6 +163,17 @@ class GatherParams(NamedTuple):
     table_rows: int
     table_stride: int
     row_bytes: int
+
+
+class BoxSelectionParams(NamedTuple):
+    """The parameters of the microkernel of non-maximum suppression."""
+
+    boxes: int
+    classes: int
+    selected: int  # The most boxes to select.
+    per_class: int
+    max_overlap: int  # The bits of a float32, as is `min_score`.
+    min_score: int
 
 
 class TreeParams(NamedTuple):

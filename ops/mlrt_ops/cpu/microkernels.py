@@ -299,6 +299,13 @@ class TreeKernel:
 
 
 @attrs.frozen
+class BoxSelectionKernel:
+    """Non-maximum suppression of each row. Its arrays are the boxes, the scores and the output."""
+
+    dtype: DType  # Of the scores.
+
+
+@attrs.frozen
 class StageKernel:
     """Runs each merged call's own work between two shared matmuls. See `shared_passes`.
 
@@ -319,6 +326,7 @@ Microkernel: TypeAlias = (
     | PackKernel
     | GatherKernel
     | TreeKernel
+    | BoxSelectionKernel
     | RoundBlocksKernel
     | StageKernel
 )

@@ -57,6 +57,7 @@ def _select_boxes(
     per_class: int,
     max_overlap: float,
     min_score: float,
+    *,
     cancel_flag: Any = NEVER_CANCELLED,
 ) -> Array:
     if boxes.shape != (*scores.shape[:2], 4):
@@ -153,7 +154,8 @@ class _Selection:
         union -= intersection
         # Two empty boxes give NaN, which suppresses nothing.
         suppresses: Array = intersection / union > self._max_overlap
-        return suppresses & (row_classes[:, None] == classes)
+        suppresses &= row_classes[:, None] == classes
+        return suppresses
 
 
 def _work(operands: Sequence[TensorType], result: TensorType, attributes: Attributes) -> Work:
@@ -180,6 +182,7 @@ define(
     },
     work=_work,
     axis_map=lambda use: [axis_maps.leading(3, 1)] * 2,
+    lowering=lambda emitter, shape, *views, **limits: emitter.select_boxes(*views, **limits),
     tune=lambda constants, **attributes: (
         lambda threads, *operands: _select_boxes(
             *operands, **attributes, cancel_flag=threads.cancel_flag

@@ -127,6 +127,19 @@ class Emitter(Protocol):
         The forest may come from any file, so the back end has to check its indices.
         """
 
+    # Detection.
+
+    def select_boxes(
+        self,
+        boxes: View,
+        scores: View,
+        count: int,
+        per_class: int,
+        max_overlap: float,
+        min_score: float,
+    ) -> View:
+        """Non-maximum suppression, as `nn.select_boxes` defines it."""
+
     # The fallback.
 
     def host_callback(

@@ -14,6 +14,7 @@ import mlrt_ops
 from mlrt_ops.cpu.llvm import builtin, code_cache, jit, object_layout
 from mlrt_ops.cpu.microkernels import (
     MICROKERNEL_SYMBOL,
+    BoxSelectionKernel,
     ElementwiseKernel,
     GatherKernel,
     GemmKernel,
@@ -59,6 +60,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
     """The microkernel's LLVM module."""
     # The generators are imported late, because a process with a warm cache never needs them.
     from mlrt_ops.cpu.llvm import (
+        box_selection,
         data_movement,
         elementwise,
         gemm,
@@ -91,6 +93,8 @@ def generate_microkernel(kernel: Microkernel) -> Any:
         return data_movement.generate_gather(kernel)
     if isinstance(kernel, TreeKernel):
         return trees.generate(kernel)
+    if isinstance(kernel, BoxSelectionKernel):
+        return box_selection.generate(kernel)
     if isinstance(kernel, StageKernel):
         return lockstep.generate(kernel)
     return data_movement.generate_transpose()
