@@ -3,9 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
 ARM := .venv/arm
+TORCH := .venv/torch
 SOURCES := mlrt ops scheduler
 
-.PHONY: demo test test-lowest test-arm lint benchmarks
+.PHONY: demo test test-lowest test-arm test-torch lint benchmarks
 
 demo: .venv/has-mlrt
 	$(BIN)/python examples/promises.py
@@ -30,6 +31,10 @@ test-arm: $(ARM)/installed
 	for cpu in $(ARM_CPUS); do \
 		QEMU_CPU=$$cpu $(ARM)/python -m pytest -o faulthandler_timeout=0 $(ARM_TESTS) || exit; \
 	done
+
+# The tests that need PyTorch, which is too large for the usual environment and for CI.
+test-torch: $(TORCH)/installed
+	$(TORCH)/bin/pytest tests/tracing/test_pytorch.py tests/tracing/test_dlpack.py
 
 # radon only lists the functions of complexity over 20 (rank D and up), so grep fails for them.
 lint: .venv/has-lint
@@ -58,6 +63,11 @@ $(LOWEST)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) .ci/lowest_versions.py > $(LOWEST)/constraints.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[test]'
+	touch $@
+
+$(TORCH)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(TORCH)
+	$(TORCH)/bin/pip install --quiet --editable '.[test,torch]' transformers
 	touch $@
 
 $(ARM)/installed: pyproject.toml .ci/arm_python

@@ -50,6 +50,7 @@ if typing.TYPE_CHECKING:
     from mlrt.tracing.control_flow import case, cond, map, try_call, while_loop
     from mlrt.tracing.emitting import emit
     from mlrt.tracing.function import Function, export, function, trace
+    from mlrt.tracing.pytorch import from_torch
     from mlrt.tracing.replicas.group import Replicas
     from mlrt.tracing.replicas.parallel_tensor import ParallelTensor
     from mlrt.tracing.streams import promise, spawn
@@ -99,6 +100,7 @@ __all__ = [
     "export",
     "fit_memory",
     "from_tensor_proto",
+    "from_torch",
     "function",
     "grad",
     "jvp",
@@ -137,6 +139,7 @@ _LAZY = {
     "tracing.control_flow": "case cond map try_call while_loop",
     "tracing.emitting": "emit",
     "tracing.function": "Function export function trace",
+    "tracing.pytorch": "from_torch",
     "tracing.replicas.group": "Replicas",
     "tracing.replicas.parallel_tensor": "ParallelTensor",
     "tracing.streams": "promise spawn",

@@ -26,6 +26,7 @@ REQUIREMENTS = {
         "uvicorn>=0.30",
     ],
     "tflite": ["tflite>=2.18"],
+    "torch": ["onnxscript>=0.5", "torch>=2.9"],
 }
 
 

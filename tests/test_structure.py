@@ -14,6 +14,7 @@ from tests.sources import SOURCES
 THIRD_PARTY_NAMES = {
     "mlrt.frontends.tflite.reader": {"_tab"},  # A flatbuffers table.
     "mlrt.testing": {"_core", "_run"},  # trio's hook for seeding its scheduler.
+    "mlrt.tracing.pytorch": {"_dispatch_cache"},  # Of an operator of PyTorch.
     "mlrt_ops.cpu.microkernels": {"_core", "_multiarray_umath"},  # NumPy's CPU features.
     "mlrt_ops.host.blas": {"_real_set_num_threads"},  # threadpoolctl.
     "mlrt_scheduler.forks": {"_bootstrap", "_module_locks", "_at_fork_reinit"},  # Import locks.
