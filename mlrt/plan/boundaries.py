@@ -20,7 +20,7 @@ from mlrt.plan.data_dependence import DataDependence, Dependence
 from mlrt.plan.fusion_groups import builtin_kernel, declared_work_ps
 from mlrt.plan.linear_code import ModuleCode
 from mlrt_ops.core import dims, dtypes, types
-from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.kernels.creation import CONST
 from mlrt_scheduler.policy import HEAVY_NS
 
@@ -201,6 +201,11 @@ def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boun
         return Boundary(Strength.WEAK)
     if has_native_form(kernel):
         return Boundary(Strength.WEAK) if kernel.updates_part else None
+    if (
+        kernel.kind is KernelKind.CREATION
+        and dependence.of_value(op.results[0]) is Dependence.SHAPES
+    ):
+        return None  # Such as a range of positions, which lowering computes for each shape.
     # A light kernel is a host callback inside its region, unless that would have to copy an
     # operand which NumPy can change in place.
     is_heavy = _may_be_heavy(op)

@@ -6,13 +6,14 @@ this analysis affects only speed. Elsewhere it would cost a copy, to give the re
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mlrt.ir import control
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Function, Module, Op, Value
 from mlrt.passes.rejoin import original_order
+from mlrt_ops.kernels import KERNELS
 from mlrt_ops.kernels.concatenate import CONCATENATE
 from mlrt_ops.kernels.splice import SPLICE
 
@@ -61,8 +62,10 @@ def _follow(
         returned = [callees[name] for name in op.callees() if name in callees]
         if op.definition is CONCATENATE and (first := operands[0]) and len(operands) > 1:
             known[op.results[0]] = _Extension(first.start, first.ops | {op})
-        elif op.definition in (control.CAST, SPLICE):  # A splice past the end changes nothing.
+        elif op.definition is control.CAST:
             known[op.results[0]] = operands[0]
+        elif op.definition is SPLICE:
+            known[op.results[0]] = known.get(_spliced_cache(op, source))
         elif op.definition is control.READ_VARIABLE:
             known[op.results[0]] = _Extension(op.attributes["variable"])
         elif op.definition is control.ASSIGN_VARIABLE:
@@ -75,6 +78,17 @@ def _follow(
             for value, *choices in zip(op.results, *returned, strict=False):
                 known[value] = _through_call(choices, operands[has_selector:])
     return [known.get(source(value)) for value in function.returns]
+
+
+def _spliced_cache(splice: Op, source: Callable[[Value], Value]) -> Value:
+    """Return the value that a splice writes to, or that it writes to a slice of.
+
+    For a cache that grows, the slice is all of it, and a write past its end changes nothing.
+    """
+    target = source(splice.operands[0])
+    if target.op is not None and target.op.definition is KERNELS["nn.slice"]:
+        return source(target.op.operands[0])
+    return target
 
 
 def _follow_carried(

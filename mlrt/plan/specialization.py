@@ -119,7 +119,8 @@ class Specializer:
         # Lowering it as a concatenation has checked the operands, and shown which sizes are equal.
         if node.op in self._code.appends.ops and not result.is_known and result.size:
             first, *others = (x.simplified() for x in operands)
-            if all(x.dtype == first.dtype for x in others):
+            # A value that this plan computes cannot be lengthened, and is best left in its layout.
+            if not first.buffer.is_temporary and all(x.dtype == first.dtype for x in others):
                 emitter.rollback(checkpoint)
                 axis = node.op.attributes.get("axis", 0) % len(first.shape)
                 return emitter.append(first, others, axis)

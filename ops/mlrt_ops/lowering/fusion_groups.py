@@ -193,7 +193,10 @@ def lower(emitter: Emitter, group: Group, operands: Sequence[View]) -> tuple[Vie
         raise NotNative("native code does not handle strings")
     if len(group.members) > 1 and _is_size_arithmetic(operands, value_types):
         return _lower_members(emitter, group, operands), inference
-    result = folding.fold(group.members, operands, value_types)
+    # Folding a check that passes would give a new symbol in place of the size that it checked.
+    is_check = group.members[0].kernel.kind is KernelKind.CHECK
+    result = _find_identity(group, operands, value_types) if is_check else None
+    result = result or folding.fold(group.members, operands, value_types)
     result = result or _find_identity(group, operands, value_types)
     result = result or _lower_before_repeat(emitter, group, operands)
     if result is None:

@@ -201,13 +201,18 @@ def test_a_decoder_is_one_native_region(step):
     assert_same(list(program.run_sync(feed).values()), want, 1e-4)
 
 
-def test_a_loop_appends_to_the_cache_in_place(monkeypatch):
+@pytest.mark.parametrize("emits", [False, True])
+def test_a_loop_appends_to_the_cache_in_place(monkeypatch, emits):
+    """A loop that emits is planned as clusters, and otherwise as a whole function."""
     program, empty, steps = load(decoder()), floats(1, 2, 0, 16), 15
 
     def step(state):
         count, x, keys, values = state
         mask = np.ones((1, keys.shape[2] + 1), np.int64, like=x)
-        return count + 1, *program(x, mask, keys, values).values()
+        y, keys, values = program(x, mask, keys, values).values()
+        if emits and not isinstance(y, np.ndarray):
+            mlrt.emit(y)
+        return count + 1, y, keys, values
 
     def generate(x, limit):
         return mlrt.while_loop(lambda state: state[0] < limit, step, (0, x, empty, empty))[1:]

@@ -29,6 +29,16 @@ from mlrt_ops.core.types import RuleError
 _MASK_FILTER_VALUE = -10000.0
 
 
+def _is_sum(index: Value) -> bool:
+    """Whether `index` counts the ones of a mask, and so has just an end for each row.
+
+    Telling that from the batch's size instead would keep calls from being batched.
+    """
+    while index.op is not None and index.op.name == "np.astype":
+        (index,) = index.op.operands
+    return index.op is not None and index.op.name == "np.sum"
+
+
 def _unmasked_by_index(node: Node, index: Value, batch: Value, keys: Value) -> Value:
     """The (batch, keys) that a vector leaves open.
 
@@ -36,7 +46,7 @@ def _unmasked_by_index(node: Node, index: Value, batch: Value, keys: Value) -> V
     If it is 3 * batch + 2, the rest repeats the ends as running totals.
     """
     index, length, positions = node.cast(index, dtypes.I64), node.dim(index, 0), node.arange(keys)
-    if node.is_proved_equal(length, batch):
+    if _is_sum(index) or node.is_proved_equal(length, batch):
         return node.emit("np.less", positions, node.index(index, ":, None"))
     lengths = node.add(node.multiply(batch, [1, 2, 3]), [0, 0, 2])
     is_form = node.emit("np.equal", length, lengths)

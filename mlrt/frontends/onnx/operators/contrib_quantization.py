@@ -17,7 +17,7 @@ from mlrt.frontends.onnx.registry import NEWEST_OPSET, contrib_operator
 from mlrt.frontends.onnx.static_info import dtype, require_shape
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dtypes, type_rules
-from mlrt_ops.core.dtypes import F32, I64
+from mlrt_ops.core.dtypes import F32, F64
 from mlrt_ops.core.types import RuleError
 
 _PACKED_WIDTHS = (2, 4, 8)
@@ -111,10 +111,13 @@ def global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Value:
-    """Average over the spatial axes: sum in integers, and divide as part of the requantization."""
+    """Average over the spatial axes: sum exactly, and divide as part of the requantization.
+
+    The sums are in float64, since native code sums only a few integers.
+    """
     axes = node.index(node.arange(node.rank_of(x)), "1:-1" if channels_last else "2:")
     count = node.emit("np.prod", node.emit("np.take", node.shape_of(x), axes))
-    centred = node.subtract(node.cast(x, I64), node.cast(node.to_scalar(x_zero), I64))
+    centred = node.subtract(node.cast(x, F64), node.cast(node.to_scalar(x_zero), F64))
     sums = node.emit("np.sum", centred, axes, keepdims=True)
     divisor = node.multiply(y_scale, node.cast(count, F32))
     return quantization.requantize(node, sums, node.to_scalar(x_scale), divisor, y_zero)

@@ -74,8 +74,9 @@ def _extend(
 ) -> _Cache:
     """Write the new rows after each entry's tokens, in caches that hold the whole sequence.
 
-    The `old` length and the added length are written apart. Where the plan knows that every entry
-    fills the old part, the first write is a view, and the concatenation can append in place.
+    A result has three parts: the old rows in use, the rows that a growing cache gains, and the
+    unused rows of a buffer, which are not read. Where the plan knows that every entry fills the
+    `old` length, the first is a view of the operand, and the concatenation can append in place.
     """
     total, count = node.dim(tokens.slots, 0), node.dim(pairs[0][1], 2)
     # A layer that reads another layer's cache has no new rows.
@@ -85,11 +86,15 @@ def _extend(
         starts = node.ensure(starts, node.emit("np.less_equal", starts, old), message)
     added = node.emit("np.maximum", node.subtract(total, old), 0)
     added = node.ensure(added, node.emit("np.less_equal", added, count), message)
+    used = node.emit("np.minimum", old, total)
+    unused, end = node.subtract(old, used), node.int_vector(used)
     presents = []
     for past, new in pairs:
-        head = node.emit("nn.splice", past, new, starts)
+        head = node.emit("nn.slice", past, end, starts=[0], axes=[2])
+        head = node.emit("nn.splice", head, new, starts)
         tail = node.emit("nn.splice", _zero_rows(node, new, added), new, node.subtract(starts, old))
-        presents.append(node.emit("np.concatenate", head, tail, axis=2))
+        parts = head, tail, _zero_rows(node, new, unused)
+        presents.append(node.emit("np.concatenate", *parts, axis=2))
     readable = [node.index(x, ":?", total, axis=2) for x in presents]
     return _Cache(presents, readable, node.index(tokens.slots, "None"))
 
