@@ -11,8 +11,10 @@ earliest deadlines go first, and a batch is as urgent as its most urgent member.
 from __future__ import annotations
 
 import abc
+import bisect
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Hashable, Sequence
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -31,6 +33,7 @@ Work = TypeVar("Work")
 
 _MAX_DELAY_SHARE = 1 / 4  # Of the time that a member has left, to spend on waiting for company.
 _BATCHES_PER_FAIR_TURN = round(1 / FAIR_SHARE)  # One in so many takes the oldest members.
+_ORDER = operator.attrgetter("order")
 
 
 def take_turn(
@@ -74,12 +77,13 @@ class Member(Generic[Work]):
     may read its operands, tells the queue when that call stops, and delivers the answer.
     """
 
-    __slots__ = ("call", "work", "task", "entered", "due", "batch", "logged_wait")
+    __slots__ = ("call", "work", "task", "entered", "order", "due", "batch", "logged_wait")
 
     def __init__(self, call: CallContext, work: Work) -> None:
         self.call, self.work = call, work
         self.task = _MemberTask(call, function=_do_nothing, context=QUIET, description=BATCH)
         self.entered = perf_counter()
+        self.order = (call.urgency, self.entered, id(self))  # Its key in the order of urgency.
         self.due = math.inf  # When `max_delay` is over. The dispatcher sets it, on its own clock.
         self.batch: Batch | None = None
         self.logged_wait: Any = None  # If its call is profiled.
@@ -132,10 +136,10 @@ class BatchQueue(abc.ABC, Generic[Work]):
             "asyncio" if call.event_loops and call.event_loops.asyncio else "trio"
         )
         self._workers = call.pool.size
-        self._waiting: dict[Member[Work], None] = {}  # An ordered set.
+        self._waiting: dict[Member[Work], None] = {}  # An ordered set, the oldest first.
+        self._by_urgency: list[Member[Work]] = []  # The same members, the most urgent first.
         self._running: set[Batch | Member[Work]] = set()  # A member here is running alone.
         self._changed: Signal | None = None  # Wakes the dispatcher. None while there is none.
-        self._has_deadlines = False  # Whether any member has had one.
         self._launches = 0
 
     @abc.abstractmethod
@@ -144,7 +148,7 @@ class BatchQueue(abc.ABC, Generic[Work]):
     ) -> Sequence[Member[Work]] | float:
         """Return members to start together, or else when to ask again.
 
-        `waiting` is in the order of service, and `running` batches will not give way to its first.
+        `waiting` is in the order of service, and `running` batches will give way to none of it.
         """
 
     @abc.abstractmethod
@@ -175,7 +179,7 @@ class BatchQueue(abc.ABC, Generic[Work]):
         call.activity.add(member.task)
         member.task.interrupt = functools.partial(self._leave, member)
         self._waiting[member] = None
-        self._has_deadlines |= call.urgency.deadline != math.inf
+        bisect.insort(self._by_urgency, member, key=_ORDER)
         if self._changed is None:
             self._changed = Signal("requests")
             finished = Signal("the dispatcher")
@@ -221,9 +225,13 @@ class BatchQueue(abc.ABC, Generic[Work]):
             if batch is not None:
                 batch.members.discard(member)
             elif member in self._waiting:
-                del self._waiting[member]
+                self._remove(member)
                 self._notify()
         member.let_call_end()
+
+    def _remove(self, member: Member[Work]) -> None:
+        del self._waiting[member]
+        del self._by_urgency[bisect.bisect_left(self._by_urgency, member.order, key=_ORDER)]
 
     async def _dispatch(self, finished: Signal) -> None:
         """Start batches until no member waits, and then set `finished`. This is the dispatcher.
@@ -248,6 +256,7 @@ class BatchQueue(abc.ABC, Generic[Work]):
         if not finished.done:
             with self._batcher.lock:
                 members, self._waiting, self._changed = self._waiting, {}, None
+                self._by_urgency.clear()
                 self._notify()
             for member in members:
                 member.run_alone()
@@ -259,12 +268,17 @@ class BatchQueue(abc.ABC, Generic[Work]):
                 break
             member.due = now + min(self._batcher.max_delay, self._patience_s(member))
         while self._waiting:
-            if isinstance(members := self._next_batch(now, *self._in_order()), float | int):
+            is_fair_turn = (self._launches + 1) % _BATCHES_PER_FAIR_TURN == 0
+            waiting = self._waiting if is_fair_turn else self._by_urgency
+            top_urgency = self._by_urgency[0].call.urgency
+            running = sum(batch.call.urgency <= top_urgency for batch in self._running)
+            if isinstance(members := self._next_batch(now, waiting, running), float | int):
                 return members
-            if self._has_deadlines:
-                members = self._within_deadline(members)
+            if top_urgency.deadline != math.inf:
+                pressed, patient = self._split_by_deadline(members)
+                members = patient if next(iter(waiting)) in patient else pressed
             for member in members:
-                del self._waiting[member]
+                self._remove(member)
                 member.call.charge(0, perf_counter() - member.entered)
             self._launch(members)
         return math.inf
@@ -274,23 +288,19 @@ class BatchQueue(abc.ABC, Generic[Work]):
         own_s = self._batcher.member_times.get(self._subject, 0)
         return max(0, member.time_left_s - own_s) * _MAX_DELAY_SHARE
 
-    def _in_order(self) -> tuple[Collection[Member[Work]], int]:
-        """Return the last two arguments of `_next_batch`."""
-        if not self._has_deadlines or (self._launches + 1) % _BATCHES_PER_FAIR_TURN == 0:
-            return self._waiting, len(self._running)
-        waiting = sorted(self._waiting, key=lambda member: member.call.urgency)
-        return waiting, sum(x.call.urgency <= waiting[0].call.urgency for x in self._running)
+    def _split_by_deadline(
+        self, members: Sequence[Member[Work]]
+    ) -> tuple[Sequence[Member[Work]], Sequence[Member[Work]]]:
+        """Return the members that must go now, and those that would make them late but can wait.
 
-    def _within_deadline(self, members: Sequence[Member[Work]]) -> Sequence[Member[Work]]:
-        """Leave out members that would make a batch late, if they have time for a later one.
-
-        Under overload none has, and batches stay large.
+        Under overload none can wait, and batches stay large.
         """
         member_s = self._batcher.member_times.get(self._subject, 0) / self._workers
         batch_s, left_s = member_s * len(members), min(member.time_left_s for member in members)
         if not member_s < left_s < 2 * batch_s:  # The estimate is rough, hence the factor.
-            return members
-        return [member for member in members if member.time_left_s < left_s + 2 * batch_s]
+            return members, ()
+        patient = [member for member in members if member.time_left_s > left_s + 2 * batch_s]
+        return [member for member in members if member not in patient], patient
 
     def _launch(self, members: Sequence[Member[Work]]) -> None:
         """Start a batch of `members`. A single member is told to run alone instead."""

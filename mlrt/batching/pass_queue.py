@@ -134,8 +134,9 @@ class _PassQueue(BatchQueue[_Pass]):
         members = list(itertools.islice(waiting, count))
         if not is_full and count < self._last.expected:
             wait_s = self._last.wait_left_s(self._last.clock(), self._is_one_coming())
-            waited_s = perf_counter() - members[0].entered
-            if (wait_s := min(wait_s, self._patience_s(members[0]) - waited_s)) > 0:
+            most_urgent = self._by_urgency[0]
+            waited_s = perf_counter() - most_urgent.entered
+            if (wait_s := min(wait_s, self._patience_s(most_urgent) - waited_s)) > 0:
                 return now + wait_s
         return members
 

@@ -21,7 +21,7 @@ from mlrt.batching.pass_queue import run_sharing
 from mlrt.execution.context import CallContext
 from mlrt_scheduler.futures import Frame
 
-_LOOKAHEAD = 8  # A batch is chosen from at most this many batches' worth of the oldest requests.
+_LOOKAHEAD = 8  # A batch is chosen from at most this many batches' worth of the first requests.
 
 
 def batch_function(
@@ -63,7 +63,8 @@ class _RequestQueue(BatchQueue[Request]):
         self, now: float, waiting: Collection[Member[Request]], running: int
     ) -> Sequence[Member[Request]] | float:
         """Choose a full batch or, if a request is overdue, the first request's batch."""
-        batcher, due = self._batcher, min(next(iter(x)).due for x in (waiting, self._waiting))
+        batcher, oldest, most_urgent = self._batcher, next(iter(self._waiting)), self._by_urgency[0]
+        due = min(oldest.due, most_urgent.due)
         if not policy.has_room_to_join(running, self._workers, batcher.waits_outside):
             return math.inf
         equal_lengths_only = batcher.padding_checker.failed

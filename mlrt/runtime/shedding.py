@@ -13,7 +13,7 @@ import heapq
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -25,7 +25,7 @@ from mlrt.execution.context import CallContext
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.service_times import ServiceTime, ServiceTimes
 from mlrt_scheduler.call import Call
-from mlrt_scheduler.pool import Pool
+from mlrt_scheduler.pool import Pool, RunningJob
 from mlrt_scheduler.semaphores import ADMISSION, Semaphore
 
 _MIN_MARGIN, _MAX_MARGIN = 1.05, 2.0
@@ -47,6 +47,7 @@ class Ticket:
     timeout: float | None
     order: tuple[Any, ...]  # Its key in the order of service.
     is_borderline: bool = False  # Whether a larger margin could have shed it.
+    is_probe: bool = False  # Whether it was admitted against its prediction, to measure it.
 
     def check_start(self) -> OverloadedError | None:
         return self.shedder.check_start(self)
@@ -60,6 +61,7 @@ class _Function:
 
     def __init__(self, entry: Entry) -> None:
         self.name, self.times, self.margin = entry.name, ServiceTimes(entry), _MIN_MARGIN
+        self.live_calls = 0
         # An `OverloadedError` means that the call has done nothing, so that it can be made again.
         self.may_drop_late = not (entry.effects.impure or entry.effects.ordering_keys)
 
@@ -87,12 +89,15 @@ class Shedder:
         function = self._functions.get(key) or self._functions.setdefault(key, _Function(entry))
         running = self._pool.running_jobs() if timeout is not None else ()
         with self._lock:
+            service = function.times.predict(arguments, function.live_calls)
             order = (call.urgency, call.seniority, id(call))
-            ticket = Ticket(self, call, function, function.times.predict(arguments), timeout, order)
-            position = bisect.bisect(self._tickets, ticket.order, key=_order)
-            if timeout is not None and (running or any(map(_needs_workers, self._calls()))):
-                self._check(ticket, timeout, *self._forecast(ticket, position, running))
+            ticket = Ticket(self, call, function, service, timeout, order)
+            position = bisect.bisect(self._tickets, order, key=_order)
+            if timeout is not None and self._tickets:
+                self._check(ticket, timeout, position, running)
             self._tickets.insert(position, ticket)
+            function.live_calls += 1
+        call.kernel_times = service.correction.kernel_times
         return ticket
 
     def check_start(self, ticket: Ticket) -> OverloadedError | None:
@@ -104,7 +109,7 @@ class Shedder:
             return None
         now, own_s = perf_counter(), ticket.service.seconds / self._pool.size
         left_s = ticket.call.urgency.deadline - now
-        if left_s >= own_s * _HOPELESS_SHARE or ticket.service.is_stale(now):
+        if left_s >= own_s * _HOPELESS_SHARE or ticket.is_probe or ticket.service.is_stale(now):
             return None
         with self._lock:
             return self._refusal(ticket, ticket.timeout, ticket.timeout - left_s, own_s)
@@ -114,6 +119,7 @@ class Shedder:
         call, function, now = ticket.call, ticket.function, perf_counter()
         with self._lock:
             del self._tickets[bisect.bisect_left(self._tickets, ticket.order, key=_order)]
+            function.live_calls -= 1
             # A call that was cut short shows only that it needs at least what it had.
             if call.succeeded or call.service_s > ticket.service.seconds:
                 ticket.service.record(call.service_s, now)
@@ -122,36 +128,28 @@ class Shedder:
             elif call.succeeded:
                 function.margin = max(_MIN_MARGIN, function.margin - _MARGIN_STEP_DOWN)
 
-    def _calls(self) -> Iterator[CallContext]:
-        return (ticket.call for ticket in self._tickets)
-
     def _forecast(
-        self, ticket: Ticket, position: int, running: Sequence[tuple[Any, float, bool]]
+        self, ticket: Ticket, position: int, running: Sequence[RunningJob]
     ) -> tuple[float, float]:
         """Return how long a new call would wait for a worker, and how long it would then take."""
         workers = self._pool.size
         in_progress: defaultdict[Call, float] = defaultdict(float)
-        for call, service_s, _ in running:
-            for payer, share in call.payers():
-                in_progress[payer] += service_s * share
+        for job in running:
+            for payer, share in job.call.payers():
+                in_progress[payer] += job.service_s * share
 
         def work_left_s(other: Ticket) -> float:
             done_s = other.call.service_s + in_progress.get(other.call, 0)
             return max(0.0, other.service.seconds - done_s)
 
-        ahead = [
+        # A less urgent call keeps its worker while in a user's kernel, and its place until it ends.
+        urgency = ticket.call.urgency
+        ahead = [x.kernel_left_s for x in running if x.kernel_left_s and x.call.urgency > urgency]
+        ahead += [
             work_left_s(other)
             for other in self._tickets[: min(position, _MAX_SCANNED)]
-            # One with no deadline may wait for the outside for ever.
-            if other.timeout is not None or _needs_workers(other.call)
-        ]
-        # A less urgent call keeps its worker while in a user's kernel, and its place until it ends.
-        behind = self._tickets[position : position + _MAX_SCANNED]
-        in_kernel = {call: s for call, s, in_user_kernel in running if in_user_kernel}
-        ahead[:0] = [
-            max(0.0, x.function.times.longest_user_kernel_s(x.service) - in_kernel[x.call])
-            for x in behind
-            if x.call in in_kernel
+            # One with a later deadline may still be waiting for the outside when this one ends.
+            if other.call.urgency.deadline <= urgency.deadline or _needs_workers(other.call)
         ]
         if len(ahead) < workers:
             wait_s = 0.0
@@ -165,16 +163,25 @@ class Shedder:
         unscanned_s = max(0, position - _MAX_SCANNED) * ahead[-1]
         return free_at[0] + unscanned_s / workers, ticket.service.seconds
 
-    def _check(self, ticket: Ticket, timeout: float, wait_s: float, own_s: float) -> None:
+    def _check(
+        self, ticket: Ticket, timeout: float, position: int, running: Sequence[RunningJob]
+    ) -> None:
         """Raise `OverloadedError` unless the call should be given a try."""
-        margin = ticket.function.margin
+        wait_s, own_s = self._forecast(ticket, position, running)
+        margin, service, now = ticket.function.margin, ticket.service, perf_counter()
         if (wait_s + own_s) * margin <= timeout:
-            ticket.is_borderline = (wait_s + own_s) * _MAX_MARGIN > timeout
-        elif wait_s * margin < timeout < own_s * margin and ticket.service.is_stale(perf_counter()):
-            # Its own prediction sheds it whatever the queue, so nothing else would correct that.
-            ticket.service.retest(perf_counter())
-        else:
+            ticket.is_borderline = wait_s > 0 and (wait_s + own_s) * _MAX_MARGIN > timeout
+            return
+        # Whether the runtime is idle is asked only now, since that may look at every call.
+        if not (running or any(_needs_workers(other.call) for other in self._tickets)):
+            return
+        # If the queue leaves time, the call's own prediction sheds it. Only a run can correct that.
+        if wait_s * margin < timeout and service.is_stale(now, timeout):
+            ticket.is_probe = own_s * margin > timeout or service.has_long_been_shed(now, timeout)
+        if not ticket.is_probe:
+            service.note_shed(now)
             raise self._refusal(ticket, timeout, wait_s * margin, own_s * margin)
+        service.retest(now)
 
     def _refusal(
         self, ticket: Ticket, timeout: float, wait_s: float, own_s: float

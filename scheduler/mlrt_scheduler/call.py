@@ -91,6 +91,7 @@ class Call:
         "service_s",
         "queued_s",
         "works_for",
+        "kernel_times",
         "heavy_ns",
         "notify",
         "on_stop",
@@ -125,6 +126,8 @@ class Call:
         # The worker time that its finished jobs have used, and how long its jobs have been queued.
         self.service_s = self.queued_s = 0.0
         self.works_for: Sequence[Call] = ()  # The calls whose work it does, which are charged too.
+        # If set, it gets the seconds that each user's kernel last took, by the kernel's name.
+        self.kernel_times: dict[str, float] | None = None
         self.heavy_ns: float = policy.HEAVY_NS  # Infinite if no run may leave the owner's thread.
         self.notify: Callable[[], object] = _do_nothing  # Wakes the owner, from any thread.
         self.on_stop: Callable[[], object] = _do_nothing
@@ -258,8 +261,8 @@ class Call:
     def payers(self, share: float = 1) -> Iterator[tuple[Call, float]]:
         """Yield this call and each that it works for, with its share of this one's worker time."""
         yield self, share
-        for call in self.works_for:
-            yield from call.payers(share / len(self.works_for))
+        for call in (calls := self.works_for):  # Another thread may end the batch meanwhile.
+            yield from call.payers(share / len(calls))
 
     def charge(self, service_s: float, queued_s: float) -> None:
         """Add to the times of this call, and of those that it works for."""

@@ -22,7 +22,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Stream
@@ -46,6 +46,7 @@ class JobSource(Protocol):
     stopped: bool
     trace: Trace | None
     activity: set[Any]
+    kernel_times: dict[str, float] | None
 
     def run_job(self, job: Job) -> list[Stream]: ...
 
@@ -77,6 +78,14 @@ class Job:
         """Wake the job's thread, if it is suspended. A signal handler may call this."""
         if (wakeups := self.wakeups) is not None:
             wakeups.put(None)
+
+
+class RunningJob(NamedTuple):
+    """A snapshot of a job that holds a slot."""
+
+    call: Any
+    service_s: float  # Its worker time so far.
+    kernel_left_s: float  # Until the user's kernel that it is in ends, and it can give way.
 
 
 def start_detached(thread: threading.Thread) -> None:
@@ -167,12 +176,15 @@ class Pool:
     def has_started(self, job: Job) -> bool:
         return job not in self._slots.queued
 
-    def running_jobs(self) -> list[tuple[JobSource, float, bool]]:
-        """Return each running job's call, its worker time, and if it is in a user's kernel."""
+    def running_jobs(self) -> list[RunningJob]:
         with self._lock:
             self._tick()
             return [
-                (job.call, self._service_clock - job.started_at, thread in self._kernels)
+                RunningJob(
+                    job.call,
+                    self._service_clock - job.started_at,
+                    kernel.time_left_s(self._now) if (kernel := self._kernels.get(thread)) else 0,
+                )
                 for thread, job in self._running.items()
             ]
 
@@ -311,6 +323,8 @@ class Pool:
                     self._wake_monitor()
             return interrupts.unprotected(function, *args)
         finally:
+            if call.kernel_times is not None:
+                call.kernel_times[name] = perf_counter() - kernels[thread].began
             if outer is None:
                 del kernels[thread]
             else:

@@ -20,21 +20,27 @@ _log = logging.getLogger("mlrt")
 
 
 class CallStatus(Protocol):
-    """The part of a `Call` that stall detection reads."""
+    """The part of a `Call` that a `KernelRun` reads."""
 
     program: object
     stopped: bool
+    kernel_times: dict[str, float] | None
 
 
 class KernelRun:
-    """Tracks the CPU time of a user's synchronous kernel while it runs, to detect a stall."""
+    """Times a user's synchronous kernel while it runs, to detect a stall and to predict its end."""
 
-    __slots__ = ("call", "name", "cpu_s", "is_stalled")
+    __slots__ = ("call", "name", "began", "cpu_s", "is_stalled")
 
     def __init__(self, call: CallStatus, name: str) -> None:
-        self.call, self.name = call, name
+        self.call, self.name, self.began = call, name, time.perf_counter()
         self.cpu_s: float | None = None
         self.is_stalled = False
+
+    def time_left_s(self, now: float) -> float:
+        """Return how much longer it takes if it is like its last run, or 0 if that is unknown."""
+        times = self.call.kernel_times or {}
+        return max(0.0, self.began + times.get(self.name, 0) - now)
 
     def sample(self, thread: int) -> None:
         """Update `is_stalled`. Call this once a period, while `thread` is certain to be alive."""

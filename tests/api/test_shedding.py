@@ -9,6 +9,7 @@ import trio
 import mlrt
 from mlrt.runtime import service_times, shedding
 from mlrt.runtime.service_times import ServiceTimes
+from tests.batching.test_urgency import batched_desk
 from tests.helpers import I64, floats
 from tests.urgency_fixtures import Desk, until
 
@@ -115,6 +116,103 @@ async def test_a_call_that_its_own_cost_sheds_gets_a_try_now_and_then():
         await until(lambda: runtime.statistics().calls_in_flight == 1)
         await runtime.run(program, 1000)
         busy.open.set()
+
+
+async def test_a_call_that_is_always_shed_for_its_cost_and_a_queue_gets_a_try(monkeypatch):
+    busy, desk, clock = Desk(40 * MINUTE, name="app.busy"), Desk(40 * MINUTE), shedding.perf_counter
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await busy.occupy(runtime, priority=1)
+        for _ in range(2):
+            with pytest.raises(mlrt.OverloadedError):
+                await desk.enqueue(runtime, 1, timeout=60 * MINUTE)
+        with monkeypatch.context() as patch:
+            patch.setattr(shedding, "perf_counter", lambda: clock() + 1000 * MINUTE)
+            await desk.enqueue(runtime, 1, timeout=60 * MINUTE)
+        busy.open.set()
+    assert desk.log == [1]
+
+
+async def test_a_call_that_is_let_through_to_be_measured_is_not_dropped_from_the_queue():
+    busy, desk = Desk(name="app.busy"), Desk(60 * MINUTE, pure=True)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await busy.occupy(runtime)
+        probe = await desk.enqueue(runtime, 1, timeout=MINUTE)
+        await busy.enqueue(runtime, 2)
+        busy.open.set()
+        assert await probe == 1
+
+
+async def test_a_less_urgent_call_is_ahead_only_for_the_kernel_that_it_is_in():
+    bulk, quick = Desk(name="app.bulk"), Desk()
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await runtime.run(bulk.program, 1)
+        await bulk.occupy(runtime)
+        (ticket,) = runtime._engine.shedder._tickets
+        ticket.service.correction.restart(1e6)  # As for a loop of so many trips.
+        await quick.enqueue(runtime, 1, priority=1, timeout=MINUTE)
+        bulk.open.set()
+    assert quick.log == [1]
+
+
+async def test_a_measured_kernel_replaces_its_declared_cost_as_work_ahead():
+    bulk, quick = Desk(60 * MINUTE, name="app.bulk"), Desk()
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        bulk.open.set()
+        await runtime.run(bulk.program, 0)
+        bulk.open.clear()
+        await bulk.occupy(runtime)
+        await quick.enqueue(runtime, 1, priority=1, timeout=MINUTE)
+        bulk.open.set()
+    assert quick.log == [1]
+
+
+async def test_a_call_that_waits_for_the_outside_is_not_ahead_if_its_deadline_is_later():
+    session, quick, (promise, future) = Desk(60 * MINUTE, name="app.s"), Desk(), mlrt.promise()
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await session.enqueue(runtime, future, priority=1, timeout=600 * MINUTE)
+        await quick.occupy(runtime)
+        await quick.enqueue(runtime, 1, timeout=MINUTE)
+        quick.open.set()
+        promise.set(1)
+    assert quick.log == [0, 1]
+
+
+async def test_calls_that_wait_for_the_outside_do_not_slow_admission(monkeypatch):
+    desk, (promise, future), looks = Desk(), mlrt.promise(), []
+    monkeypatch.setattr(shedding, "_needs_workers", looks.append)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        for _ in range(10):
+            await desk.enqueue(runtime, future, timeout=MINUTE)
+        promise.set(1)
+    assert not looks
+
+
+async def test_a_burst_of_a_batched_program_is_not_priced_as_calls_that_run_alone():
+    desk = Desk()
+    program = batched_desk(desk, cost=MINUTE * 1e9).with_options(timeout=3 * MINUTE)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        for number in range(1, 31):
+            runtime.start(program, [number])
+    assert desk.log == [list(range(1, 31))]
+
+
+def test_batches_that_prove_to_save_nothing_are_priced_in_full():
+    times, row = ServiceTimes(batched_desk(Desk())._entry), [np.ones(1, int)]
+    for others in range(32):
+        times.predict(row, others).record(1, now=0)
+    assert times.predict(row, 20).seconds == pytest.approx(1)
+
+
+def test_a_new_size_is_guessed_from_the_nearest_and_in_proportion_if_it_is_smaller():
+    desk = Desk()
+    times = times_of(lambda x: desk.kernel(x.sum()), mlrt.TensorSpec(("n",), "int64"))
+
+    def seconds(size):
+        return times.predict([np.zeros(size, int)]).seconds
+
+    for _ in range(2):
+        times.predict([np.zeros(1000, int)]).record(10, now=0)
+    assert [seconds(10), seconds(2000)] == pytest.approx([0.1, 10], rel=0.2)
 
 
 @pytest.mark.parametrize("pure", [True, False])

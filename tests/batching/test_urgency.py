@@ -11,10 +11,10 @@ from tests.urgency_fixtures import Desk, until
 pytestmark = pytest.mark.usefixtures("no_fair_turns")
 
 
-def batched_desk(desk, **options):
+def batched_desk(desk, cost=1e6, **options):
     """Return a batched program that adds the sorted rows of each batch to the desk's log."""
 
-    @mlrt.kernel("app.rows", results=[ANY_ROWS])
+    @mlrt.kernel("app.rows", results=[ANY_ROWS], cost=cost)
     def rows(x):
         desk.log.append(sorted(x.tolist()))
         assert x.all() or desk.open.wait(60)
@@ -69,7 +69,10 @@ async def test_a_call_with_no_deadline_is_not_passed_over_for_ever():
     assert 2 < position <= batch_queue._BATCHES_PER_FAIR_TURN
 
 
-async def test_a_deadline_cuts_the_wait_for_company_short(autojump_clock):
+@pytest.mark.parametrize("fair_turn", [False, True])
+async def test_a_deadline_cuts_the_wait_for_company_short(autojump_clock, fair_turn, monkeypatch):
+    if fair_turn:
+        monkeypatch.setattr(batch_queue, "_BATCHES_PER_FAIR_TURN", 1)
     remote = Remote(max_delay=60)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(remote.ask, 0)
