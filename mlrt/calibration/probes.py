@@ -74,8 +74,8 @@ class Sketch:
     def also_return(self, values: Sequence[Value]) -> None:
         self._other_results += values
 
-    def module(self, result: Value) -> Module:
-        results = (result, *self._other_results)
+    def module(self, *returned: Value) -> Module:
+        results = (*returned, *self._other_results)
 
         def ports(values: Sequence[Value], prefix: str) -> tuple[Port, ...]:
             return tuple(
