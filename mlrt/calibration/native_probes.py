@@ -256,6 +256,15 @@ def _forest(rng: random.Random, sketch: Sketch) -> Value:
     return sketch.op("nn.tree_ensemble", x, *map(sketch.constant, forest), **options)
 
 
+def _detections(rng: random.Random, sketch: Sketch) -> Value:
+    """Build the suppression of a detector's boxes, of which few score high enough."""
+    boxes, classes, count = _size(rng, 500, 4000), rng.choice([1, 1, 20]), _size(rng, 10, 100)
+    sketch.also_return([_tiny_layers(1, 1, 0, sketch)])
+    limits = {"count": count, "per_class": count, "max_overlap": 0.5, "min_score": 0.9}
+    operands = sketch.noise(1, boxes, 4), sketch.noise(1, boxes, classes)
+    return sketch.op("nn.select_boxes", *operands, **limits)
+
+
 def _tiny_layers(inputs: int, outputs: int, callbacks: int, sketch: Sketch) -> Value:
     """Build a model that has next to no work, to time the Python around its plan."""
     x = sketch.noise(2, 16)
@@ -339,6 +348,7 @@ def sweeps() -> dict[str, Sequence[Probe]]:
         ],
         "integer convolutions": _seeded("bytes", 14, _image_layers, _I8, 2),
         "trees": _seeded("forest", 8, _forest),
+        "detections": _seeded("boxes", 4, _detections),
         "loops and copies": _seeded("passes", 24, _passes),
     }
 
