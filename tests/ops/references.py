@@ -472,12 +472,16 @@ def couple_pairs(x, classes):
     )
 
 
-def count_ngrams(x, grams, skip):
+def count_ngrams(x, grams, lengths=None, *, skip, dtype):
     def count(row, gram):
-        candidates = itertools.product(range(len(row)), range(1, skip + 2))
-        return sum(row[start::step][: len(gram)] == gram for start, step in candidates)
+        steps = range(1, skip + 2 if len(gram) > 1 else 2)
+        candidates = itertools.product(range(len(row)), steps)
+        return sum(row[start::step][: len(gram)] == gram for start, step in candidates if gram)
 
-    return np.array([[count(row, gram) for gram in grams.tolist()] for row in x.tolist()])
+    grams = grams.tolist()
+    if lengths is not None:
+        grams = [gram[:length] for gram, length in zip(grams, lengths, strict=True)]
+    return np.array([[count(row, gram) for gram in grams] for row in x.tolist()], dtype)
 
 
 def edit_list(method):

@@ -373,8 +373,8 @@ class Importer:
 
         `lists_as_arrays` is for the operators whose lists hold a whole model's weights.
         """
-        if lists_as_arrays and (array := _list_as_array(attribute.proto)) is not None:
-            return array
+        if (array := _list_as_array(attribute.proto)) is not None:
+            return array if lists_as_arrays else array.tolist()
 
         def convert(value: Any) -> Any:
             if isinstance(value, list):

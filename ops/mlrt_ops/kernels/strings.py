@@ -1,23 +1,21 @@
-"""Kernels on strings, and on sequences of tokens."""
+"""Kernels on strings."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from mlrt_ops.core import axis_maps, dtypes, type_rules
-from mlrt_ops.core.attributes import INT, STRING, at_least, one_of
-from mlrt_ops.core.dims import UNKNOWN, Shape
+from mlrt_ops.core.attributes import INT, STRING, one_of
+from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array, DType
-from mlrt_ops.core.kernel import KernelKind, Tuned, define, example, tensor_rule
+from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
 from mlrt_ops.core.types import RuleError
-from mlrt_ops.core.work import Work, per_operand, per_result, traffic
+from mlrt_ops.core.work import per_operand, per_result
 
 _WORDS = np.array([["a b", "Cd"], ["", "e  f g"]], object)
 
@@ -110,54 +108,4 @@ define(
     work=per_operand(16000),
     shape_operands=slice(1),
     examples=[example(_WORDS), example(_WORDS, delimiter=" ", part="counts")],
-)
-
-
-def _ngram_counts_shape(x: Shape, grams: Shape, skip: int) -> Shape:
-    if not x or len(grams) != 2:
-        raise RuleError(f"needs rows of tokens and a matrix, got {list(x)} and {list(grams)}")
-    return (*x[:-1], grams[0])
-
-
-_GramColumns: TypeAlias = dict[tuple[Any, ...], list[int]]
-
-
-def _columns_by_gram(grams: Array) -> _GramColumns:
-    columns: _GramColumns = {}
-    for index, gram in enumerate(grams.tolist()):
-        columns.setdefault(tuple(gram), []).append(index)
-    return columns
-
-
-def _count_ngrams(x: Array, grams: Array, skip: int, columns: _GramColumns | None = None) -> Array:
-    shape: Any = _ngram_counts_shape(x.shape, grams.shape, skip)
-    size, find = grams.shape[1], (columns or _columns_by_gram(grams)).get
-    counts = np.zeros((math.prod(shape[:-1]), len(grams)), dtypes.I64)
-    for target, row in zip(counts, x.reshape(len(counts), x.shape[-1]).tolist(), strict=True):
-        for step in range(1, min(skip, len(row)) + 2 if size > 1 else 2):
-            found = map(find, zip(*(row[token * step :] for token in range(size)), strict=False))
-            np.add.at(target, list(itertools.chain.from_iterable(filter(None, found))), 1)
-    return counts.reshape(shape)
-
-
-def _tune_ngrams(constants: Sequence[Array | None], skip: int) -> Tuned:
-    """A form that indexes a constant vocabulary only once."""
-    index = functools.cache(
-        lambda: None if constants[1] is None else _columns_by_gram(constants[1])
-    )
-    return lambda threads, x, grams: _count_ngrams(x, grams, skip, index())
-
-
-define(
-    # How often each row of the second operand occurs in each row of the first, with its tokens
-    # evenly spaced and up to `skip` others between them.
-    "nn.count_ngrams",
-    kind=KernelKind.REDUCTION,
-    run=_count_ngrams,
-    tune=_tune_ngrams,
-    type_rule=tensor_rule(_ngram_counts_shape, lambda *both, skip: dtypes.I64),
-    arity=(2, 2),
-    attributes={"skip": at_least(0, default=0)},
-    work=lambda operands, result, _: Work(50_000 + operands[0].size * 2000, traffic(result)),
-    examples=[example(np.array([[1, 2, 1, 2]]), np.array([[1, 2], [1, 1]]), skip=1)],
 )

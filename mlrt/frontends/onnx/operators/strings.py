@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.registry import operator
 from mlrt.frontends.onnx.static_info import dtype
 from mlrt.ir.graph import Value
-from mlrt_ops.core.dtypes import F32, I64, STRING
+from mlrt_ops.core.dtypes import F32, I64, STRING, Array
 
 
 @operator("StringConcat")
@@ -87,20 +86,20 @@ def tf_idf_vectorizer(
     if (dtype(x) == STRING) != bool(pool_strings):
         raise ValueError(f"its pool does not hold the kind of token that {x.type} does")
     pool = np.array(pool_strings, STRING) if pool_strings else np.array(pool_int64s, I64)
-    rows = node.shape_of(x, end=-1)
-    parts = [node.emit("np.full", node.zero(F32), node.int_vector(rows, 1))]
-    counted: list[int] = []
-    first = 0
-    for gram_length, (start, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1):
-        grams = pool[start:end].reshape(-1, gram_length)
-        columns = ngram_indexes[first : first + len(grams)]
-        first += len(grams)
-        if min_gram_length <= gram_length <= max_gram_length and len(grams):
-            patterns = node.constant(grams, grams.dtype)
-            counts = node.emit("nn.count_ngrams", x, patterns, skip=max_skip_count)
-            parts.append(node.cast(counts, F32))
-            counted += columns
-    result = _sum_into_columns(node, parts, counted, max(ngram_indexes) + 1)
+    sizes = np.arange(1, len(ngram_counts) + 1)
+    counts, remainders = np.divmod(np.diff([*ngram_counts, len(pool)]), sizes)
+    if min(ngram_counts) < 0 or (counts < 0).any() or remainders.any():
+        raise ValueError("ngram_counts does not divide its pool into whole n-grams")
+    lengths = np.repeat(sizes, counts)
+    columns = np.array(ngram_indexes, I64)
+    if len(columns) < len(lengths) or columns.min() < 0:
+        raise ValueError(f"ngram_indexes must have a column for each of {len(lengths)} n-grams")
+    width = int(columns.max()) + 1
+    counted = np.flatnonzero((min_gram_length <= lengths) & (lengths <= max_gram_length))
+    firsts, lengths, columns = np.cumsum(lengths) - lengths, lengths[counted], columns[counted]
+    tokens = ngram_counts[0] + firsts[counted, None] + np.arange(lengths.max(initial=0))
+    grams = pool.take(tokens, mode="clip")  # Whatever follows a short n-gram pads it.
+    result = _count_into_columns(node, x, grams, lengths, columns, width, max_skip_count)
     if decode_enum("mode", mode, {"TF": False, "IDF": True, "TFIDF": False}):
         result = node.emit("np.minimum", result, 1)
     return (
@@ -108,13 +107,18 @@ def tf_idf_vectorizer(
     )
 
 
-def _sum_into_columns(node: Node, parts: list[Value], columns: list[int], width: int) -> Value:
-    """Join a column of zeros and some counts, and move each count to its one of `columns`."""
-    counts = node.emit("np.concatenate", *parts, axis=-1)
-    if len(set(columns)) == len(columns):  # As is usual. A gather is much faster than a scatter.
-        sources = np.zeros(width, I64)
-        sources[columns] = np.arange(1, len(columns) + 1)
-        return node.emit("np.take", counts, node.constant(sources), axis=-1)
-    shape = node.int_vector(node.shape_of(counts, end=-1), width)
-    zeros = node.emit("np.full", node.zero(F32), shape)
-    return node.emit("np.setitem", zeros, counts, [0, *columns], key="..., ?", combine="add")
+def _count_into_columns(
+    node: Node, x: Value, grams: Array, lengths: Array, columns: Array, width: int, skip: int
+) -> Value:
+    """Add the count of each n-gram to its one of `columns`, among `width`."""
+    has_own_columns = len(np.unique(columns)) == len(columns)
+    if has_own_columns:  # As is usual. With the n-grams in that order, no count has to move.
+        placed = np.full((width, grams.shape[1]), "" if grams.dtype == STRING else 0, grams.dtype)
+        placed[columns] = grams
+        grams, lengths = placed, np.bincount(columns, lengths, width)
+    vocabulary = node.constant(grams, grams.dtype), node.constant(lengths)
+    counts = node.emit("nn.count_ngrams", x, *vocabulary, skip=skip, dtype=F32)
+    if has_own_columns:
+        return counts
+    zeros = node.emit("np.full", node.zero(F32), node.int_vector(node.shape_of(x, end=-1), width))
+    return node.emit("np.setitem", zeros, counts, columns.tolist(), key="..., ?", combine="add")
