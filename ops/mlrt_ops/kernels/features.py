@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def _prepare_index(*types: Any, keys: Sequence[str]) -> Callable[[Array], Array]
     find, absent = {key: position for position, key in enumerate(keys)}.get, len(keys)
 
     def run(x: Array) -> Array:
-        positions = map(find, x.ravel().tolist(), repeat(absent))
+        positions = map(find, x.ravel().tolist(), itertools.repeat(absent))
         return np.fromiter(positions, dtypes.I64, x.size).reshape(x.shape)
 
     return run
@@ -46,11 +46,18 @@ define(
 )
 
 
-def _tokens_of(text: str, pattern: str, separators: Sequence[str], shortest: int) -> list[str]:
-    if pattern:
-        compiled = compile_pattern(pattern)
-        matches = (m[0] for m in compiled.finditer(text)) if compiled.groups else None
-        return [token for token in matches or compiled.findall(text) if len(token) >= shortest]
+def _matches(texts: list[str], pattern: str, shortest: int) -> list[list[str]]:
+    compiled = compile_pattern(pattern)
+    if compiled.groups:  # `findall` would give the groups.
+        rows = [[match[0] for match in compiled.finditer(text)] for text in texts]
+    else:
+        rows = list(map(compiled.findall, texts))
+    if shortest == 1:  # The usual case needs no Python for each token.
+        return [row if all(row) else list(filter(None, row)) for row in rows]
+    return [[token for token in row if len(token) >= shortest] for row in rows]
+
+
+def _pieces(text: str, separators: Sequence[str], shortest: int) -> list[str]:
     tokens = [text]
     for separator in map(compile_pattern, separators):
         # `split` puts each of a separator's groups among the pieces.
@@ -59,14 +66,22 @@ def _tokens_of(text: str, pattern: str, separators: Sequence[str], shortest: int
     return tokens
 
 
-def _tokenize(x: Array, marks: bool, padding: str, **splitting: Any) -> Array:
-    rows = list(map(functools.partial(_tokens_of, **splitting), x.ravel().tolist()))
+def _tokenize(
+    x: Array, pattern: str, separators: Sequence[str], shortest: int, marks: bool, padding: str
+) -> Array:
+    texts = x.ravel().tolist()
+    if pattern:
+        rows = _matches(texts, pattern, shortest)
+    else:
+        rows = [_pieces(text, separators, shortest) for text in texts]
     if marks and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
-    tokens = np.full((x.size, max(map(len, rows), default=0)), padding, object)
-    for target, row in zip(tokens, rows, strict=True):
-        target[: len(row)] = row
-    return tokens.reshape(*x.shape, tokens.shape[1])
+    width = max(map(len, rows), default=0)
+    tokens: list[str] = []
+    for row in rows:
+        tokens += row
+        tokens += [padding] * (width - len(row))
+    return np.fromiter(tokens, object, len(tokens)).reshape(*x.shape, width)
 
 
 def _tokens_dtype(x: DType, pattern: str, separators: Sequence[str], **_: Any) -> DType:
@@ -148,6 +163,7 @@ define(
 _MAX_SWEEPS = 100
 _TOLERANCE = 0.005
 _BLOCK_ELEMENTS = 1 << 18
+_MAX_SCALAR_ELEMENTS = 32  # Up to this many rows times classes, Python's floats beat NumPy's calls.
 
 
 def _coupled_shape(x: Shape, classes: int) -> Shape:
@@ -171,7 +187,7 @@ def _couple_block(pairs: Array, classes: int) -> Array:
         if not is_active.any():
             break
         for i in range(classes):
-            step = (pqp - qp[i]) / diagonal[i] * is_active
+            step = np.where(is_active, (pqp - qp[i]) / diagonal[i], 0)
             total = 1 + step
             p[i] += step
             pqp = (pqp + step * (step * diagonal[i] + 2 * qp[i])) / total / total
@@ -180,12 +196,41 @@ def _couple_block(pairs: Array, classes: int) -> Array:
     return p
 
 
+def _couple_row(pairs: Sequence[float], classes: int) -> list[float]:
+    """The steps of `_couple_block`, for one example."""
+    q = [[0.0] * classes for _ in range(classes)]
+    for (i, j), win in zip(itertools.combinations(range(classes), 2), pairs, strict=True):
+        loss = 1 - win
+        q[i][j] = q[j][i] = -win * loss
+        q[i][i] += loss * loss
+        q[j][j] += win * win
+    p, tolerance = [1 / classes] * classes, _TOLERANCE / classes
+    for _ in range(_MAX_SWEEPS):
+        qp = [sum(map(operator.mul, row, p)) for row in q]
+        pqp = sum(map(operator.mul, p, qp))
+        if max(max(qp) - pqp, pqp - min(qp)) < tolerance:
+            break
+        for i, row in enumerate(q):
+            step = (pqp - qp[i]) / row[i]
+            total = 1 + step
+            p[i] += step
+            pqp = (pqp + step * (step * row[i] + 2 * qp[i])) / total / total
+            for j, entry in enumerate(row):
+                qp[j] = (qp[j] + step * entry) / total
+                p[j] /= total
+    return p
+
+
 def _couple_pairs(x: Array, classes: int) -> Array:
     _coupled_shape(x.shape, classes)
+    if 0 < len(x) * classes <= _MAX_SCALAR_ELEMENTS:
+        rows = x.tolist()
+        if all(0 < win < 1 for row in rows for win in row):  # Python would raise on dividing by 0.
+            return np.array([_couple_row(row, classes) for row in rows], x.dtype)
     result, block = np.empty((len(x), classes), x.dtype), 1 + _BLOCK_ELEMENTS // classes**2
     for start in range(0, len(x), block):
-        rows = slice(start, start + block)
-        result[rows] = _couple_block(x[rows].T.astype(dtypes.F64), classes).T
+        part = slice(start, start + block)
+        result[part] = _couple_block(x[part].T.astype(dtypes.F64), classes).T
     return result
 
 
@@ -198,7 +243,7 @@ define(
     run=_couple_pairs,
     type_rule=tensor_rule(_coupled_shape, type_rules.require_one_float),
     attributes={"classes": at_least(2)},
-    work=lambda operands, result, _: Work(600_000 + operands[0].size * 1000),
+    work=lambda operands, result, _: Work(200_000 + operands[0].size * 1000),
     axis_map=axis_maps.along_last_axis,
     gradient=NotDifferentiable("it is an iteration that stops early"),
     examples=[example(np.array([[0.9, 0.6, 0.2], [0.5, 0.01, 0.3]], np.float32), classes=3)],

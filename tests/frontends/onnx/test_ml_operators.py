@@ -1,5 +1,6 @@
 """The operators of `ai.onnx.ml` other than trees and maps, against onnxruntime."""
 
+import functools
 import inspect
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 from onnx import defs, numpy_helper
 
 import mlrt
+from mlrt.api.program import module_of
 from mlrt.frontends.onnx.operator_resolution import builtin_definition
+from mlrt_ops.kernels import KERNELS
 from tests.frontends.onnx.builders import load
 from tests.frontends.onnx.ml_builders import TRANSFORMS, check_with_onnxruntime, ml_model, ml_node
 from tests.helpers import floats
@@ -177,6 +180,54 @@ def test_svm_classifier(classes, has_probabilities, transform):
         post_transform=transform,
         **platt,
     )
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+def test_a_row_has_the_same_svm_probabilities_alone_and_in_a_batch(classes):
+    pairs = np.random.default_rng(0).random((40, classes * (classes - 1) // 2), np.float32)
+    pairs[:2] = [[1e-7], [np.nan]]
+    couple = functools.partial(KERNELS["nn.couple_pairs"].run, classes=classes)
+    np.testing.assert_array_equal(np.concatenate(list(map(couple, pairs[:, None]))), couple(pairs))
+
+
+@pytest.mark.parametrize("norm", ["L1", "L2"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_only_an_l1_norm_along_a_softmax_is_left_out(norm, axis):
+    nodes = [ml_node("Softmax", "x", "p", "", axis=axis), ml_node("Normalizer", "p", norm=norm)]
+    model = ml_model(nodes, {"x": X})
+    check_with_onnxruntime(model, x=X)
+    assert (len(module_of(load(model)).functions["main"].ops) == 1) == ((norm, axis) == ("L1", 1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tf_idf_of_random_vocabularies(seed):
+    rng = np.random.default_rng(seed)
+    alphabet = np.array(["a", "", "b", "é"], object) if seed % 2 else np.int64([0, -1, 7, 2**40])
+    pools = [rng.permutation(list(np.ndindex((3,) * n)))[: rng.integers(n * 3)] for n in (1, 2, 3)]
+    pools.append(np.zeros((1, 4), int))
+    pool = alphabet[np.concatenate([grams.ravel() for grams in pools])].tolist()
+    count, shortest = sum(map(len, pools)), int(rng.integers(1, 4))
+    columns = rng.permutation(count + 2)[:count] if seed % 3 else rng.integers(3, size=count)
+    attributes = {
+        "pool_strings" if seed % 2 else "pool_int64s": pool,
+        "ngram_counts": np.cumsum([0, *(grams.size for grams in pools[:-1])]).tolist(),
+        "ngram_indexes": columns.tolist(),
+        "min_gram_length": shortest,
+        "max_gram_length": int(rng.integers(shortest, 5)),
+        "max_skip_count": int(rng.integers(3)),
+    }
+    vectorizer = ml_node("TfIdfVectorizer", domain="", mode="TF", **attributes)
+    for shape in [(5, 30), (40,), (9, 2)]:
+        x = rng.choice(alphabet, shape)
+        check_with_onnxruntime(ml_model(vectorizer, {"x": x}), x=x)
+
+
+def test_strings_are_checked_in_every_call_although_their_shape_repeats():
+    program = load(ml_model(ml_node("OneHotEncoder", cats_strings=["b"]), {"x": WORDS}))
+    for words in (WORDS, WORDS, np.where(WORDS == "b", b"b", WORDS)):
+        assert program.run_sync(words)["y"].ravel().tolist() == [1, 0, 0, 0]
+    with pytest.raises(mlrt.InputError, match="holds a float"):
+        program.run_sync(np.where(WORDS == "b", np.nan, WORDS))
 
 
 def test_svm_classifier_without_support_vectors():

@@ -26,7 +26,7 @@ _MAX_ONE_HOT_TABLE = 64  # For so few categories, one kernel takes rows of an id
 def array_feature_extractor(node: Node, x: Value, indices: Value) -> Value:
     """Take elements along the last axis. From a vector, the result is a matrix of one row."""
     indices = node.reshape(indices, -1)
-    node.require(node.emit("np.greater_equal", indices, 0), "an index is negative")
+    indices = _checked(node, indices, "np.greater_equal", 0, "an index is negative")
     x = node.index(x, "None") if len(require_shape(x)) == 1 else x
     listed, width = constant_value(indices), require_shape(x)[-1]
     if listed is not None and isinstance(width, int) and len(listed):
@@ -34,6 +34,15 @@ def array_feature_extractor(node: Node, x: Value, indices: Value) -> Value:
         if end <= width and np.array_equal(listed, np.arange(start, end)):
             return node.index(x, f"..., {start}:{end}")  # A slice copies nothing.
     return node.emit("np.take", x, indices, axis=-1)
+
+
+def _checked(node: Node, x: Value, comparison: str, bound: int, message: str) -> Value:
+    """`x`, whose elements must pass a comparison. Unlike an assertion, this ends no native plan."""
+    condition = node.emit(comparison, x, bound)
+    if constant_value(condition) is None:
+        return node.ensure(x, condition, message)
+    node.require(condition, message)
+    return x
 
 
 @operator("ai.onnx.ml.Binarizer")
@@ -85,6 +94,8 @@ def _equals(node: Node, x: Value, number: Any) -> Value:
 @operator("ai.onnx.ml.Normalizer")
 def normalizer(node: Node, x: Value, *, norm: str = "MAX") -> Value:
     """Divide each row by its norm, unless that is 0. MAX is the highest element, with its sign."""
+    if norm == "L1" and _is_softmax_of_rows(x):  # skl2onnx writes this for logistic regression.
+        return x
     rows = as_rows(node, x)
     norms = {"MAX": (None, "np.max"), "L1": ("np.abs", "np.sum"), "L2": ("np.square", "np.sum")}
     term, reduction = decode_enum("norm", norm, norms)
@@ -92,6 +103,11 @@ def normalizer(node: Node, x: Value, *, norm: str = "MAX") -> Value:
     size = node.emit("np.sqrt", size) if norm == "L2" else size
     y = node.divide(rows, node.emit("np.where", node.emit("np.equal", size, 0), 1, size))
     return y if rank(x) == 2 else node.index(y, "0")
+
+
+def _is_softmax_of_rows(x: Value) -> bool:
+    is_softmax = x.op is not None and x.op.name == "nn.softmax" and x.op.attributes.get("axis") == 1
+    return is_softmax and rank(x) == 2 and dtype(x) == F32
 
 
 @operator("ai.onnx.ml.FeatureVectorizer")
@@ -244,7 +260,8 @@ def one_hot_encoder(
         return _one_hot(node, x, categories)
     positions = _look_up(node, x, categories, np.arange(count), count)
     if not zeros:
-        node.require(node.emit("np.less", positions, count), "a value is not among the categories")
+        message = "a value is not among the categories"
+        positions = _checked(node, positions, "np.less", count, message)
     if count > _MAX_ONE_HOT_TABLE:
         return _one_hot(node, positions, np.arange(count))
     return node.emit("np.take", node.constant(np.eye(count + 1, count), F32), positions, axis=0)
