@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -47,10 +48,10 @@ class InputBinder:
         self._optional = {port.name for port in params if isinstance(port.type, OptionalType)}
         # The dtypes and shapes of the last arrays that passed, so that a repeat passes quickly.
         self._last_passed: list[Any] | None = None
-        self._all_numeric = all(
-            isinstance(port.type, TensorType) and port.type.dtype != dtypes.STRING
-            for port in params
-        )
+        self._all_tensors = all(isinstance(port.type, TensorType) for port in params)
+        # An array of objects may hold anything, so the elements of these are checked every time.
+        self._is_text = [types.dtype_of(port.type) == dtypes.STRING for port in params]
+        self._has_text = any(self._is_text)
 
     @forks.cached_property
     def scalar_inputs(self) -> set[int]:
@@ -78,9 +79,12 @@ class InputBinder:
             named = kwargs or args[0]
             if tuple(named) == self.inputs and not (kwargs and args):
                 args, kwargs = list(named.values()), {}
-        if not kwargs and self._last_passed == [
-            (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
-        ]:
+        if (
+            not kwargs
+            and self._last_passed
+            == [(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args]
+            and (not self._has_text or self._holds_only_str(args))
+        ):
             return args, False
         try:
             return self._bind(args, kwargs)
@@ -88,6 +92,13 @@ class InputBinder:
             if (flat := self.flatten_nested(args, kwargs)) is None:
                 raise
         return self._bind(flat, {})
+
+    def _holds_only_str(self, arrays: Sequence[Any]) -> bool:
+        """Whether every element of the inputs that take strings is a `str`."""
+        items: list[Any] = []
+        for array in itertools.compress(arrays, self._is_text):
+            items += array.ravel().tolist()
+        return set(map(type, items)) <= {str}
 
     def flatten_nested(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
         """Return the inputs in order if they are nested, "x.ids" as `x={"ids": ...}`; or None."""
@@ -124,9 +135,8 @@ class InputBinder:
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], bool]:
         args = self.in_order(args, kwargs)
-        if [
-            (x.dtype, x.shape) if type(x) is np.ndarray else None for x in args
-        ] == self._last_passed:
+        layouts = [(x.dtype, x.shape) if type(x) is np.ndarray else None for x in args]
+        if layouts == self._last_passed and self._holds_only_str(args):
             return args, False
         sizes: dict[str, int] = {}
         bound: list[Any] = [
@@ -135,7 +145,7 @@ class InputBinder:
         ]
         if any(isinstance(x, HostFuture) for x in bound):
             return bound, True
-        if self._all_numeric:
+        if self._all_tensors:
             self._last_passed = [(x.dtype, x.shape) for x in bound]
         return bound, False
 

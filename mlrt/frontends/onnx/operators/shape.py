@@ -5,7 +5,7 @@ from __future__ import annotations
 from mlrt.frontends.onnx.attributes import Ints, decode_enum
 from mlrt.frontends.onnx.node import SLICE_END, Node
 from mlrt.frontends.onnx.registry import operator
-from mlrt.frontends.onnx.static_info import static_length
+from mlrt.frontends.onnx.static_info import rank, static_length
 from mlrt.ir.graph import Value
 
 
@@ -42,6 +42,8 @@ def reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @operator("Flatten", moves_data=True)
 def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
+    if rank(x) == 2 and axis in (1, -1):
+        return x
     parts = (node.shape_of(x, end=axis), node.shape_of(x, start=axis))
     sizes = [node.emit("np.prod", part, keepdims=True) for part in parts]
     return node.emit("np.reshape", x, node.emit("np.concatenate", *sizes))
