@@ -121,9 +121,10 @@ class Rotation(NamedTuple):
         cos, sin = (node.index(node.widen(x), ":, None") for x in rows)
         return cls(cos, sin, bool(interleaved))
 
-    def part(self, node: Node, key: str, end: Value) -> Rotation:
-        """The rotation of fewer positions or pairs. `key` has a hole for `end`."""
-        return self._replace(cos=node.index(self.cos, key, end), sin=node.index(self.sin, key, end))
+    def first(self, node: Node, count: Value) -> Rotation:
+        """The rotation of the first `count` positions."""
+        cos, sin = (node.index(x, ":?", count, axis=2) for x in (self.cos, self.sin))
+        return Rotation(cos, sin, self.is_interleaved)
 
     def apply(self, node: Node, x: Value) -> Value:
         """Rotate the first pairs of each head. Any other elements are kept."""

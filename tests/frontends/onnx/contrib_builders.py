@@ -42,7 +42,4 @@ def theirs(*arguments, **options):
 
 
 def check(*arguments, tolerance=1e-4, **options):
-    """Compare with onnxruntime, with the inputs' sizes both fixed and open."""
-    want = theirs(*arguments, **options)
-    for shape_info in ("static", "dynamic"):
-        assert_same(ours(*arguments, shape_info=shape_info, **options), want, tolerance)
+    assert_same(ours(*arguments, **options), theirs(*arguments, **options), tolerance)

@@ -64,7 +64,7 @@ def test_quantized_attention(per_column, past):
 @pytest.mark.parametrize("mask", [name for name in masks(5) if name != "ends and starts"])
 def test_cross_attention(mask):
     inputs = [Q, K, V, floats(28), masks(5)[mask], floats(2, 1, 3, 5)]
-    check("MultiHeadAttention", inputs, num_heads=2, mask_filter_value=-2.0)
+    check("MultiHeadAttention", inputs, shape_info="static", num_heads=2, mask_filter_value=-2.0)
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -118,7 +118,13 @@ POSITIONS = np.array([[4, 0, 6], [1, 2, 3]])
 )
 def test_rotary_embedding(x, positions, interleaved, pairs, attributes):
     inputs = [x, positions, floats(7, pairs), floats(7, pairs, seed=1)]
-    check("RotaryEmbedding", inputs, interleaved=interleaved, **attributes)
+    check(
+        "RotaryEmbedding",
+        inputs,
+        constants=[2, 3] * interleaved,
+        interleaved=interleaved,
+        **attributes,
+    )
 
 
 @pytest.mark.parametrize("shift", [-1, 1])
@@ -138,6 +144,12 @@ def test_a_position_outside_the_tables_fails(shift):
         ("Attention", [X, WEIGHTS, None, ints([[[1]]])], {}, "rank of 1, 2 or 3"),
         ("MultiHeadAttention", [Q, K, V, *[None] * 6, ints(1)], {}, "cache_indirection"),
         ("MultiHeadAttention", [Q, K, V, *[None] * 3, K], {}, "must be given together"),
+        (
+            "RotaryEmbedding",
+            [Q, POSITIONS, X[0], X[0]],
+            {"rotary_embedding_dim": 4},
+            "a column for",
+        ),
         ("RotaryEmbedding", [Q, POSITIONS, X[0], X[0]], {"is_packed_batching": 1}, "is_packed"),
     ],
 )

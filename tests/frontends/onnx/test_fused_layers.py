@@ -1,12 +1,15 @@
 """onnxruntime's fused activations, products and layer norms, against onnxruntime."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper
 
 import mlrt
-from tests.frontends.onnx.builders import load, model_of, node
+from tests.frontends.onnx.builders import load, model_of, node, onnxruntime_session
 from tests.frontends.onnx.contrib_builders import check, floats, ints, ours, single, theirs
 from tests.helpers import assert_same
 
@@ -162,6 +165,18 @@ def test_what_onnxruntime_saves_at_its_extended_level_loads(tmp_path):
     feed, want = save_optimized(path := tmp_path / "model.onnx", "ORT_ENABLE_EXTENDED")
     assert b"FusedConv" in path.read_bytes()
     assert_same(list(mlrt.load(path).run_sync(feed).values()), want, 1e-4)
+
+
+def test_a_real_model_with_fused_convolutions(tmp_path):
+    path = Path(os.environ.get("MLRT_TEST_ZOO", "")) / "openseeface_det.onnx"
+    if not path.exists():
+        pytest.skip("MLRT_TEST_ZOO does not name a folder with openseeface_det.onnx")
+    mlrt.load(path).save(tmp_path / "saved.mlrt")
+    program = mlrt.load(tmp_path / "saved.mlrt")
+    feed = dict.fromkeys(program.inputs, floats(1, 3, 224, 224))
+    want = onnxruntime_session(path).run(None, feed)
+    for left, right in zip(program.run_sync(feed).values(), want, strict=True):
+        np.testing.assert_allclose(left, right, 0, 1e-3 * np.ptp(right), strict=True)
 
 
 @pytest.mark.parametrize(

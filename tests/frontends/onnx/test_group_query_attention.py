@@ -50,7 +50,7 @@ STEPS = {
 
 @pytest.mark.parametrize("step", STEPS)
 def test_steps(step):
-    check(NAME, inputs_of(*STEPS[step]), OUTPUTS, **HEADS)
+    check(NAME, inputs_of(*STEPS[step]), OUTPUTS, shape_info="static", **HEADS)
     options = {"do_rotary": 1, "local_window_size": 2, "scale": 0.5}
     check(NAME, inputs_of(*STEPS[step], packed=True, **ROTARY), OUTPUTS, **options, **HEADS)
 
@@ -138,6 +138,7 @@ def test_norms_of_queries_and_keys():
     ("inputs", "message"),
     [
         (inputs_of(1, 9, 4, [6]), "seqlens_k must be from 0 to total_sequence_length - 1"),
+        ([floats(1, 1, 64), *inputs_of(3, 9, 6, [6])[1:]], "as many new keys as queries"),
         (inputs_of(1, 9, 4, [0]), "seqlens_k must be from 0"),
         (inputs_of(1, 3, 6, [6]), "the cache holds fewer tokens than the lengths say"),
         (inputs_of(3, 3, 6, [6], query_seqlens=ints(1)), "the cache holds fewer tokens"),

@@ -314,10 +314,10 @@ def rotary_embedding(
         heads = num_heads if rotary_embedding_dim else node.divide(node.dim(x, 2), width)
         y = split_heads(node, y, heads)
     rotated = node.constant(rotary_embedding_dim) if rotary_embedding_dim else node.dim(y, 3)
-    node.require(node.emit("np.less_equal", rotated, width), "cos_cache is too narrow")
+    node.require(node.equal(rotated, width), "cos_cache must have a column for each rotated pair")
     if len(require_shape(position_ids)) < 2:
         steps = node.index(node.arange(node.dim(y, 2)), "None")
         position_ids = node.add(node.to_scalar(position_ids), steps)
     rotation = Rotation.at(node, position_ids, cos_cache, sin_cache, interleaved)
-    y = rotation.part(node, "..., :?", node.divide(rotated, 2)).apply(node, y)
+    y = rotation.apply(node, y)
     return node.narrow(y if has_heads else merge_heads(node, y), dtype(x))

@@ -144,6 +144,11 @@ def _update_cache(
     length, other = (node.dim(past, 2) for past, _ in pairs)
     message = "past_key and past_value have different lengths"
     length = node.ensure(length, node.equal(length, other), message)
+    count, queries = node.dim(news[0], 2), node.dim(tokens.positions, 1)
+    if not node.is_proved_equal(count, queries):
+        fits = node.emit("np.equal", count, queries), node.emit("np.equal", count, 0)
+        message = "there must be as many new keys as queries, or none"
+        length = node.ensure(length, node.emit("np.logical_or", *fits), message)
     if sliding_window is None:
         return _extend(node, pairs, length, tokens)
     return _slide(node, pairs, length, tokens, sliding_window)
@@ -278,7 +283,7 @@ def group_query_attention(
         positions = _rotary_positions(node, tokens, position_ids)
         rotation = Rotation.at(node, positions, cos_cache, sin_cache, rotary_interleaved)
         query = rotation.apply(node, query)
-        key = rotation.part(node, ":, :, :?", node.dim(key, 2)).apply(node, key)
+        key = rotation.first(node, node.dim(key, 2)).apply(node, key)
     news = [node.cast(x, element) for x in (key, value)]
     sliding_window = local_window_size if sliding_window_cache else None
     cache = _update_cache(node, (past_key, past_value), news, tokens, sliding_window)
