@@ -39,13 +39,22 @@ def on_background_loop() -> bool:
 def _serve_trio(started: queue.SimpleQueue[Runner]) -> None:
     import trio
 
-    from mlrt_scheduler.runners.trio_runner import TrioRunner
+    from mlrt_scheduler.runners.trio_runner import SharedTrioRunner
+
+    runners: list[SharedTrioRunner] = []
 
     async def serve() -> None:
-        started.put(TrioRunner(trio.lowlevel.current_trio_token()))
+        runners.append(SharedTrioRunner(trio.lowlevel.current_trio_token()))
+        started.put(runners[0])
         await trio.sleep_forever()
 
-    trio.run(serve)
+    try:
+        trio.run(serve)
+    except Exception as crash:  # As after `trio.sleep` of a float32.
+        with _lock:  # The next kernel starts a new loop.
+            del _runners["trio"]
+            _thread_ids.discard(threading.get_ident())
+        runners[0].fail_all(RuntimeError(f"a kernel crashed trio's loop: {crash!r}"))
 
 
 def _serve_asyncio(started: queue.SimpleQueue[Runner]) -> None:

@@ -30,6 +30,41 @@ class TrioRunner:
                 if not task.call.stopped:
                     value = await task.function()
         except BaseException as error:
-            task.finish(None, error)
+            self._finish(task, None, error)
         else:
-            task.finish(value, None)
+            self._finish(task, value, None)
+
+    def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
+        task.finish(value, error)
+
+
+class SharedTrioRunner(TrioRunner):
+    """The runner of a loop that no caller owns. If it crashes, its tasks have to be told."""
+
+    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
+        super().__init__(token)
+        self._unfinished: set[Task] = set()
+
+    def start(self, task: Task) -> None:
+        self._unfinished.add(task)
+        try:
+            super().start(task)
+        except Exception:  # The loop has gone.
+            if self._claim(task):
+                raise
+
+    def fail_all(self, error: BaseException) -> None:
+        for task in self._unfinished.copy():
+            self._finish(task, None, error)
+
+    def _finish(self, task: Task, value: object, error: BaseException | None) -> None:
+        if self._claim(task):
+            task.finish(value, error)
+
+    def _claim(self, task: Task) -> bool:
+        """Whether this is the first to report the task's end."""
+        try:
+            self._unfinished.remove(task)
+        except KeyError:
+            return False
+        return True
