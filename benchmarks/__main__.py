@@ -6,6 +6,7 @@ import sys
 ALL = [
     "models",
     "real_models",
+    "saved_models",
     "new_shapes",
     "masks",
     "decoders",
