@@ -239,6 +239,12 @@ class Emitter:
         result = self.emit(name, *sizes)
         return values[0] if (values := static_values(result)) else result
 
+    def product(self, sizes: Sequence[Size]) -> Size:
+        total: Size = 1
+        for size in sizes:
+            total = self.compute_size("np.multiply", total, size)
+        return total
+
     def replace_negative(self, size: Size, replacement: Size) -> Size:
         """Return `replacement` if `size` is negative, and otherwise `size`."""
         if isinstance(size, int):

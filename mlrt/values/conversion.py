@@ -110,8 +110,11 @@ def _to_strings(argument: Any) -> Array:
     # Convert to objects, because NumPy would otherwise turn the number in ["a", 1] into text.
     array = np.asarray(argument, object)
     items = array.ravel().tolist()
-    if all(issubclass(kind, str) for kind in set(map(type, items))):  # No Python for each item.
+    kinds = set(map(type, items))  # No Python for each item.
+    if all(issubclass(kind, str) for kind in kinds):
         return array
+    if kinds == {bytes}:
+        return np.array(byte_strings.all_from_bytes(items), object).reshape(array.shape)
     for item in items:
         if not isinstance(item, str | bytes):
             raise RuleError(

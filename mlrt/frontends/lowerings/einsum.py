@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,10 +56,7 @@ def _contract(
         moved = node.transpose(x, [term.index(label) for group in groups for label in group])
         if all(len(group) == 1 for group in groups):
             return moved
-        multiply = functools.partial(node.compute_size, "np.multiply")
-        return node.reshape(
-            moved, [functools.reduce(multiply, sizes(x, term, g), 1) for g in groups]
-        )
+        return node.reshape(moved, [node.product(sizes(x, term, group)) for group in groups])
 
     # With no batch, the rows stay apart as leading axes, so that the first is not merged away.
     leading = [[label] for label in batch]

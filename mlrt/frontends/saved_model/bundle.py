@@ -10,7 +10,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from mlrt.frontends.saved_model.sorted_table import checksum, read_table, read_v
 from mlrt_ops.core import byte_strings, dims
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.types import RuleError, TensorType
+from mlrt_ops.kernels.tensor_proto import dtype_from_number
 
 _PREFIX = "variables/variables"
 _INDEX = f"{_PREFIX}.index"
@@ -32,8 +32,8 @@ _FORMAT_VERSION = 1
 class Bundle:
     """The saved tensors of one model. Every method raises `DamagedFile` for a file that is bad.
 
-    A tensor is read when it is asked for, so an optimiser's state costs nothing. With `mmap`, it is
-    a view of its mapped shard.
+    A tensor is read when it is asked for, so an optimiser's state takes no memory. With `mmap`, it
+    is a view of its mapped shard.
     """
 
     def __init__(self, folder: ModelFolder, mmap: bool = False) -> None:
@@ -48,15 +48,12 @@ class Bundle:
                 raise RuleError("it is from a big-endian machine, or in a later format")
             self._shard_count = header.num_shards
             ends = self._shard_ends()
+        self._checked: set[tuple[int, int]] = set()  # The shard and the offset of each tensor.
         for shard, end in ends.items():
             with folder.open(shard) as file:
                 self._versions[shard] = files.version_of(file)
                 if (size := file.seek(0, 2)) < end:
                     raise folder.error(shard, f"it is truncated: it has {size:,} of {end:,} bytes")
-
-    @property
-    def names(self) -> list[str]:
-        return [byte_strings.from_bytes(key) for key in self._entries if not key.startswith(b"\0")]
 
     def read(self, name: str) -> Array:
         """Return the tensor that was saved under `name`, after checking its checksum."""
@@ -68,8 +65,16 @@ class Bundle:
         array.flags.writeable = False
         return array
 
+    def check_unread(self) -> None:
+        """Check the checksums of the tensors that were not read, of the dtypes that mlrt has."""
+        for key, entry in self._entries.items():
+            is_checked = (entry.shard_id, entry.offset) in self._checked
+            if not (is_checked or entry.slices or dtype_from_number(entry.dtype) is None):
+                with self._blaming(_INDEX):
+                    self._read_entry(byte_strings.from_bytes(key), entry)
+
     @contextlib.contextmanager
-    def _blaming(self, file: str | Path) -> Iterator[None]:
+    def _blaming(self, file: str) -> Iterator[None]:
         try:
             yield
         except DecodeError:
@@ -110,6 +115,8 @@ class Bundle:
             array, crc = _decode_strings(data, count) if dtype == STRING else _decode(data, dtype)
             if crc != entry.crc32c:
                 raise RuleError(f"it is damaged: the checksum of {name!r} is wrong")
+        if entry.size:
+            self._checked.add((entry.shard_id, entry.offset))
         return array.reshape(shape)
 
     def _join_slices(self, key: bytes, entry: Any) -> Array:
@@ -126,7 +133,10 @@ class Bundle:
             raise problem
         whole, is_filled = np.empty(shape, dtype), np.zeros(shape, BOOL)
         for extents, array in parts.items():
-            index = (*(slice(at, None if size < 0 else at + size) for at, size in extents), ...)
+            index: Any = (
+                *(slice(at, None if size < 0 else at + size) for at, size in extents),
+                ...,
+            )
             if (whole[index].shape, dtype) != (array.shape, array.dtype) or is_filled[index].any():
                 raise problem
             whole[index], is_filled[index] = array, True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -47,6 +46,7 @@ class ImportContext:
         self.pruner = Pruner(self.library)
         self.assets = folder.asset_paths(meta_graph)
         self.module = ModuleBuilder()
+        self.bundle: Bundle | None = None
         self.trusts_declared_sizes = True  # False once the inputs' shapes have been replaced.
         self.mutable: set[Variable] = set()  # The variables that some signature writes.
         self.written: set[Variable] = set()  # Those that the current signature writes.
@@ -55,9 +55,10 @@ class ImportContext:
         self._shared: dict[Hashable, Any] = {}
         self.reset_budget()
 
-    @functools.cached_property
-    def bundle(self) -> Bundle:
-        return Bundle(self.folder, self._mmap)
+    def open_bundle(self) -> Bundle:
+        """The checkpoint. A model that restores nothing need not have one."""
+        self.bundle = self.bundle or Bundle(self.folder, self._mmap)
+        return self.bundle
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """The one object for `key` in this import, which `make` creates at its first use."""

@@ -28,7 +28,7 @@ class ModelFolder:
 
     graph_file: Path
 
-    def error(self, name: str | Path, message: str) -> DamagedFile:
+    def error(self, name: str, message: str) -> DamagedFile:
         return DamagedFile(abridge(escape_controls(f"{self.graph_file.parent / name}: {message}")))
 
     @contextlib.contextmanager

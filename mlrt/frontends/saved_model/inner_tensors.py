@@ -21,7 +21,7 @@ from mlrt.frontends.saved_model.pruning import CALLS
 def select_outputs(context: ImportContext, graph: Graph, outputs: OutputSelection) -> Graph:
     """Return a signature's graph with the tensors that `outputs` names as its results."""
     context.pruner.plan(graph, range(len(graph.results)))  # Refuses functions with a cycle.
-    paths = [(name,) for name in graph.nodes]
+    paths: list[tuple[str, ...]] = [(name,) for name in graph.nodes]
     paths += (path for path in _node_paths(context, graph) if len(path) > 1)
     counts = Counter(path[-1] for path in paths)
     listed = {path[-1] if counts[path[-1]] == 1 else "/".join(path): path for path in paths}

@@ -22,18 +22,28 @@ from mlrt.frontends.saved_model.graph import Endpoint, Graph, NodeDef
 from mlrt.frontends.saved_model.inner_tensors import select_outputs
 from mlrt.frontends.saved_model.pruning import NOTHING, Step
 from mlrt.frontends.saved_model.signatures import DEFAULT_KEY, SignatureDef
-from mlrt.frontends.saved_model.translation import MALFORMED, Unsupported, translate_graph
-from mlrt.frontends.saved_model.values import Stored, Variable
+from mlrt.frontends.saved_model.translation import (
+    MALFORMED,
+    Unsupported,
+    translate_graph,
+    translate_signature,
+)
+from mlrt.frontends.saved_model.values import Output, Stored, Variable
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
-from mlrt.ir.graph import ENTRY, Location, Module, Port, Signature
+from mlrt.ir.graph import ENTRY, SCHEDULED, Location, Module, Port, Signature
 from mlrt.ir.verify import verify
+from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
 from mlrt_ops.core.dtypes import STRING
 from mlrt_ops.core.types import RuleError
 
 _log = logging.getLogger("mlrt")
+
+# A function on strings is not split into streams. Its many small ops hold the GIL, so they cannot
+# overlap, and their unknown sizes would make each look worth a stream.
+_NO_STREAMS = SCHEDULED - 1
 
 # Advice for unsupported operators, by a part of their names.
 _HINTS = {
@@ -72,6 +82,8 @@ def load(
     context.trusts_declared_sizes = not shapes.by_name
     exporter = _Exporter(context, shapes, outputs)
     omitted = exporter.export_all(by_key)
+    if context.bundle is not None:
+        context.bundle.check_unread()
     if len(omitted) == len(by_key):
         reasons = "\n".join(f"signature {key!r}: {reason}" for key, reason in omitted.items())
         raise ProgramError(abridge(escape_controls(f"{graph_file.parent}: {reasons}")))
@@ -165,13 +177,17 @@ class _Exporter:
         result_names = self.outputs.names or list(signature.outputs)
 
         builder = module.start(names[0], ports, location, exported=True)
-        scope, assets = Scope(context, builder), map(_string, context.assets.values())
+        step, scope = Step(NodeDef("", ""), NOTHING, NOTHING), Scope(context, builder)
+        arguments: list[Output] = [*builder.params, *map(_string, context.assets.values())]
         try:
-            results = translate_graph(scope, plan, [*builder.params, *assets])
+            results = translate_signature(
+                Node(builder, location, step, graph, scope), plan, arguments
+            )
         except Unsupported:
             raise RuleError(_list_unsupported(context.pruner.unsupported(plan))) from None
-        fetch = Node(builder, location, Step(NodeDef("", ""), NOTHING, NOTHING), graph, scope)
-        module.finish(builder, list(zip(result_names, map(fetch.tensor, results), strict=True)))
+        if any(types.dtype_of(value.type) == STRING for op in builder.ops for value in op.operands):
+            builder.signature = attrs.evolve(builder.signature, cost_threshold=_NO_STREAMS)
+        module.finish(builder, list(zip(result_names, results, strict=True)))
 
         structure = structure_of(module.functions[names[0]], module.functions)
         callee = self._by_structure.setdefault(structure, names[0])

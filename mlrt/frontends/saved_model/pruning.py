@@ -13,7 +13,7 @@ from typing import TypeAlias
 import attrs
 
 from mlrt.frontends.saved_model import v1_control_flow
-from mlrt.frontends.saved_model.graph import Graph, Library, NodeDef, sort_nodes
+from mlrt.frontends.saved_model.graph import Endpoint, Graph, Library, NodeDef, sort_nodes
 from mlrt.frontends.saved_model.registry import OPERATORS
 from mlrt_ops.core.types import RuleError
 
@@ -116,12 +116,12 @@ class Pruner:
         steps, has_effects = [], False
         awaited = {*graph.targets, *(name for node in nodes for name in node.controls)}
 
-        def use(tensors: Iterable[tuple[str, int]]) -> None:
+        def use(tensors: Iterable[Endpoint]) -> None:
             for tensor in tensors:
                 if tensor in params:
-                    used_params.add(params[tensor])  # type: ignore[index]
+                    used_params.add(params[tensor])
                 else:
-                    used_outputs[tensor[0]].add(tensor[1])
+                    used_outputs[tensor.node].add(tensor.output)
 
         use(graph.results[position] for position in results)
         for node in reversed(nodes):

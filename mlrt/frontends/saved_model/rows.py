@@ -9,9 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    Size,
-)
+from mlrt.frontends.emitter import Size
 from mlrt.frontends.saved_model.context import Node
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import STRING

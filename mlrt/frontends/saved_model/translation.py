@@ -44,6 +44,37 @@ def translate_graph(scope: Scope, plan: Plan, arguments: Sequence[Output]) -> li
     return [tensors[x] if i in plan.results else None for i, x in enumerate(graph.results)]
 
 
+def translate_signature(node: Node, plan: Plan, arguments: Sequence[Output]) -> Sequence[Value]:
+    """Emit the graph of a signature, and return its outputs.
+
+    A node branches on the rank of an unranked input, but then its result has no rank either. If a
+    later node cannot do without one, the whole graph is emitted for each rank.
+    """
+    start = len(node.builder.ops)
+    try:
+        return list(map(node.tensor, translate_graph(node.scope, plan, arguments)))
+    except (Unsupported, DamagedFile):
+        raise
+    except ProgramError as error:
+        if (unranked := _first_unranked(arguments)) is None:
+            raise
+        first_error = error
+    del node.builder.ops[start:]
+
+    def translate(ranked: Value) -> Sequence[Value]:
+        return translate_signature(node, plan, [ranked if x is unranked else x for x in arguments])
+
+    try:
+        return node.context.module.emit_for_each_rank(node, unranked, translate)
+    except (ProgramError, RuleError):
+        raise first_error from None
+
+
+def _first_unranked(values: Sequence[Output]) -> Value | None:
+    tensors = (x for x in values if isinstance(x, Value))
+    return next((x for x in tensors if isinstance(x.type, UnrankedType)), None)
+
+
 def _translate_node(node: Node, inputs: Sequence[Output]) -> dict[int, Output]:
     """Translate one node, and return the outputs that are used, by position."""
     if node.op not in OPERATORS:
@@ -93,9 +124,7 @@ def _translate_for_any_rank(node: Node, inputs: Sequence[Output]) -> Sequence[Ou
     try:
         return _call_translator(node, inputs)
     except UnknownRank:
-        values = (x for x in inputs if isinstance(x, Value))
-        unranked = next((x for x in values if isinstance(x.type, UnrankedType)), None)
-        if unranked is None:
+        if (unranked := _first_unranked(inputs)) is None:
             raise
     del node.builder.ops[start:]
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from mlrt_ops.core import axis_maps, dtypes, type_rules
 from mlrt_ops.core.attributes import BOOL, INTS, STRING, at_least, one_of
-from mlrt_ops.core.byte_strings import from_bytes, to_bytes
+from mlrt_ops.core.byte_strings import all_from_bytes, all_to_bytes, to_bytes
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import I32, I64, Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
@@ -38,11 +38,11 @@ def _import(module: str, package: str) -> Any:
 
 
 def _all_bytes(x: Array) -> Iterable[bytes]:
-    return map(to_bytes, x.ravel().tolist())
+    return all_to_bytes(x.ravel().tolist())
 
 
 def _strings(items: Iterable[bytes]) -> Array:
-    return np.array(list(map(from_bytes, items)), dtypes.STRING)
+    return np.array(all_from_bytes(items), dtypes.STRING)
 
 
 def _encode(x: Array, unit: str, part: str) -> Array:
@@ -104,8 +104,8 @@ define(
     arity=(2, 2),
     work=per_result(2000),
     examples=[
-        example(np.uint8([97, 195, 156, 98]), np.array([3, 0, 1])),
-        example(np.int32([97, 220, -1]), np.array([[1], [2]])),
+        example(np.array([97, 195, 156, 98], _U8), np.array([3, 0, 1])),
+        example(np.array([97, 220, -1], I32), np.array([[1], [2]])),
     ],
 )
 

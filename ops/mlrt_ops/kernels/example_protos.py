@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from mlrt_ops.core import dtypes
 from mlrt_ops.core.attributes import STRING, STRINGS, one_of
-from mlrt_ops.core.byte_strings import from_bytes, to_bytes
+from mlrt_ops.core.byte_strings import all_from_bytes, all_to_bytes, to_bytes
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.gradient_rule import ZeroGradient
@@ -46,14 +47,14 @@ def _features(records: Array, keys: Sequence[str]) -> Array:
     from google.protobuf.message import DecodeError
 
     parse, wanted = _messages()["Example"].FromString, list(map(to_bytes, keys))
-    found: list[str] = []
-    for number, record in enumerate(records.ravel().tolist()):
+    found: list[bytes] = []
+    for number, record in enumerate(all_to_bytes(records.ravel().tolist())):
         try:
-            features = {x.key: x.feature for x in parse(to_bytes(record)).features.entries}
+            features = {x.key: x.feature for x in parse(record).features.entries}
         except DecodeError:
             raise RuleError(f"record {number} is not a serialized tf.train.Example") from None
-        found += [from_bytes(features.get(key, b"")) for key in wanted]
-    return np.array(found, dtypes.STRING).reshape(*records.shape, len(keys))
+        found += map(features.get, wanted, itertools.repeat(b""))
+    return np.array(all_from_bytes(found), dtypes.STRING).reshape(*records.shape, len(keys))
 
 
 define(
@@ -79,12 +80,12 @@ def _values(features: Array, key: str, kind: str, part: str) -> Array:
         if others := {field.name for field, _ in merged.ListFields()} - {kind}:
             raise RuleError(f"the feature {key!r} has {min(others)} values, but must have {kind}")
         if part == "counts":
-            counts = [len(getattr(parse(to_bytes(x)), kind).values) if x else -1 for x in texts]
+            counts = [len(getattr(parse(x), kind).values) if x else -1 for x in all_to_bytes(texts)]
             return np.array(counts, dtypes.I64).reshape(features.shape)
     except DecodeError:
         raise RuleError(f"the feature {key!r} is damaged") from None
     values = getattr(merged, kind).values[:]
-    return np.array(list(map(from_bytes, values)) if kind == "bytes" else values, KINDS[kind][2])
+    return np.array(all_from_bytes(values) if kind == "bytes" else values, KINDS[kind][2])
 
 
 def _values_dtype(features: DType, key: str, kind: str, part: str) -> DType:

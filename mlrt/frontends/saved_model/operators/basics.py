@@ -5,17 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-)
+from mlrt.frontends.emitter import I32, dtype
 from mlrt.frontends.saved_model import protos
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
-from mlrt.frontends.saved_model.values import (
-    Output,
-    Stored,
-)
+from mlrt.frontends.saved_model.values import Output, Stored
 from mlrt.ir.graph import Value
 from mlrt_ops.core import types
 from mlrt_ops.core.dims import Shape

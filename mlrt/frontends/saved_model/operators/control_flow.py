@@ -12,11 +12,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.frontends.emitter import (
-    dtype,
-    rank,
-    static_values,
-)
+from mlrt.frontends.emitter import dtype, rank, static_values
 from mlrt.frontends.saved_model import protos, pruning
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.graph import Endpoint, Graph
@@ -24,13 +20,7 @@ from mlrt.frontends.saved_model.operators.tensor_lists import plain
 from mlrt.frontends.saved_model.pruning import Plan
 from mlrt.frontends.saved_model.registry import operator
 from mlrt.frontends.saved_model.translation import translate_graph
-from mlrt.frontends.saved_model.values import (
-    Output,
-    Reference,
-    Resource,
-    Stored,
-    TensorList,
-)
+from mlrt.frontends.saved_model.values import Output, Reference, Resource, Stored, TensorList
 from mlrt.ir.graph import Value
 from mlrt_ops.core import types
 from mlrt_ops.core.dtypes import BOOL
@@ -249,8 +239,9 @@ def _value_of(x: Value | TensorList) -> Value:
 
 
 def _with_value(x: Value | TensorList, value: Value, next_indices: tuple[Value, ...]) -> Output:
-    is_list = isinstance(x, TensorList)
-    return attrs.evolve(x, items=value, next_indices=next_indices) if is_list else value  # type: ignore[misc]
+    if isinstance(x, TensorList):
+        return attrs.evolve(x, items=value, next_indices=next_indices)
+    return value
 
 
 def _adds_one(body: Graph, position: int) -> bool:

@@ -8,12 +8,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.frontends.emitter import (
-    dtype,
-    rank,
-    require_static_values,
-    shape,
-)
+from mlrt.frontends.emitter import dtype, rank, require_static_values, shape
 from mlrt.frontends.lowerings import normalization
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.operators.elementwise import along_channels

@@ -7,10 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    ValueLike,
-)
+from mlrt.frontends.emitter import I32, ValueLike
 from mlrt.frontends.saved_model import rows
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-)
+from mlrt.frontends.emitter import I32, dtype
 from mlrt.frontends.saved_model import rows
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-    rank,
-)
+from mlrt.frontends.emitter import I32, dtype, rank
 from mlrt.frontends.lowerings import activations, elementwise
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

@@ -1,4 +1,4 @@
-"""Resizing and cropping of images."""
+"""Resizing, cropping and warping of images."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mlrt.frontends.emitter import (
-    Size,
-)
+from mlrt.frontends.emitter import Size, dtype
 from mlrt.frontends.lowerings import indexing, resize
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
@@ -215,10 +213,100 @@ def crop_and_resize(
     return node.emit("np.where", node.getitem(is_inside, [..., None]), total, extrapolation_value)
 
 
+@operator("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def transform(
+    node: Node,
+    x: Value,
+    matrices: Value,
+    size: Value,
+    fill: Value | None = None,
+    *,
+    interpolation: str,
+    fill_mode: str,
+) -> Value:
+    """Sample each image where its matrix sends each pixel. A matrix is its first eight elements."""
+    height, width = node.int_elements(size, 2)
+    ys, xs = _floats_up_to(node, height, 1), _floats_up_to(node, width)
+
+    def project(row: int) -> Value:
+        a, b, *c = (
+            node.getitem(matrices, [slice(None), index, None, None])
+            for index in range(8)[3 * row :][:3]
+        )
+        terms = node.emit(
+            "np.add", node.emit("np.multiply", a, xs), node.emit("np.multiply", b, ys)
+        )
+        return node.emit("np.add", terms, c[0] if c else 1)
+
+    taps, divisor = [], project(2)
+    for axis in (1, 2):
+        length = _float(node, node.size(x, axis))
+        places = _moved_inside(
+            node, node.emit("np.divide", project(2 - axis), divisor), length, fill_mode
+        )
+        taps.append(_interpolation_taps(node, places, interpolation.lower()))
+    images, terms = indexing.iota(node, node.size(x, 0), 2), []
+    for (row, a), (column, b) in itertools.product(*taps):
+        inside = [
+            node.emit("np.clip", index, 0, node.compute_size("np.subtract", node.size(x, axis), 1))
+            for axis, index in ((1, row), (2, column))
+        ]
+        is_inside = node.emit(
+            "np.logical_and",
+            node.emit("np.equal", row, inside[0]),
+            node.emit("np.equal", column, inside[1]),
+        )
+        pixels = node.cast(node.getitem(x, [images, *inside]), F32)
+        pixels = node.emit("np.where", node.getitem(is_inside, [..., None]), pixels, fill or 0)
+        terms.append(
+            node.emit(
+                "np.multiply", pixels, node.getitem(node.emit("np.multiply", a, b), [..., None])
+            )
+        )
+    return node.cast(functools.reduce(functools.partial(node.emit, "np.add"), terms), dtype(x))
+
+
+def _moved_inside(node: Node, places: Value, length: Value, mode: str) -> Value:
+    """Bring the places that lie outside an axis into it, unless `mode` is "CONSTANT"."""
+    if mode == "CONSTANT":
+        return places
+    last = node.emit("np.subtract", length, 1)
+    moved = places
+    if mode == "REFLECT":
+        period = node.emit("np.multiply", length, 2)
+        phase = node.emit("np.remainder", places, period)
+        moved = node.emit(
+            "np.minimum",
+            phase,
+            node.emit("np.subtract", node.emit("np.subtract", period, 1), phase),
+        )
+    elif mode == "WRAP":
+        # TensorFlow counts the turns by `last`, but takes off `length` for each.
+        turns = node.emit(
+            "np.trunc", node.emit("np.divide", places, node.emit("np.maximum", last, 1))
+        )
+        turns = node.emit(
+            "np.where", node.emit("np.less", places, 0), node.emit("np.subtract", turns, 1), turns
+        )
+        wrapped = node.emit("np.subtract", places, node.emit("np.multiply", turns, length))
+        moved = node.emit(
+            "np.where",
+            node.emit("np.equal", places, node.emit("np.clip", places, 0, last)),
+            places,
+            wrapped,
+        )
+    return node.emit("np.clip", moved, 0, last)
+
+
 def _interpolation_taps(node: Node, places: Value, method: str) -> list[tuple[Value, Value]]:
     """The pixels that each of `places` is interpolated from, with their weights."""
     if method == "nearest":
-        return [(node.cast(node.emit("np.add", places, 0.5), I64), node.constant([1], F32))]
+        return [
+            (
+                node.cast(node.emit("np.floor", node.emit("np.add", places, 0.5)), I64),
+                node.constant([1], F32),
+            )
+        ]
     below, above = node.emit("np.floor", places), node.emit("np.ceil", places)
     fraction = node.emit("np.subtract", places, below)
     return [

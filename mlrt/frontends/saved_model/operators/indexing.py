@@ -6,12 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-    rank,
-    require_static_values,
-)
+from mlrt.frontends.emitter import I32, dtype, rank, require_static_values
 from mlrt.frontends.lowerings import indexing
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
@@ -142,8 +137,8 @@ def stitch(node: Node, *inputs: Value) -> Value:
 def band_part(node: Node, x: Value, lower: Value, upper: Value) -> Value:
     """Keep `lower` diagonals below the main one, and `upper` above. A negative count is all."""
     rows, columns = node.size(x, -2), node.size(x, -1)
-    below = node.replace_negative(*node.int_elements(lower), rows)
-    above = node.replace_negative(*node.int_elements(upper), columns)
+    below = node.replace_negative(node.int_elements(lower)[0], rows)
+    above = node.replace_negative(node.int_elements(upper)[0], columns)
     diagonals = node.emit(
         "np.subtract", indexing.iota(node, columns, 0), indexing.iota(node, rows, 1)
     )

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-    rank,
-    require_static_values,
-)
+from mlrt.frontends.emitter import I32, dtype, rank, require_static_values
 from mlrt.frontends.lowerings import layout, space_to_depth
 from mlrt.frontends.lowerings.pad import pad_axes
 from mlrt.frontends.saved_model.context import Node

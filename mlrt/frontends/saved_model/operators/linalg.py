@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from mlrt.frontends.emitter import (
-    dtype,
-    rank,
-)
+from mlrt.frontends.emitter import dtype, rank
 from mlrt.frontends.lowerings import einsum
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
@@ -44,6 +41,18 @@ def batch_matmul(
     return node.emit(
         "np.matmul", _transposed(node, a) if adj_x else a, _transposed(node, b) if adj_y else b
     )
+
+
+@operator("Cross")
+def cross(node: Node, a: Value, b: Value) -> Value:
+    def term(first: list[int], second: list[int]) -> Value:
+        factors = (
+            node.emit("np.take", x, node.constant(order), axis=-1)
+            for x, order in ((a, first), (b, second))
+        )
+        return node.emit("np.multiply", *factors)
+
+    return node.emit("np.subtract", term([1, 2, 0], [2, 0, 1]), term([2, 0, 1], [1, 2, 0]))
 
 
 @operator("Cholesky")

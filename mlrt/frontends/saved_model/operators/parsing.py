@@ -9,11 +9,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.frontends.emitter import (
-    dtype,
-    rank,
-    shape,
-)
+from mlrt.frontends.emitter import dtype, rank, shape
 from mlrt.frontends.saved_model import rows
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

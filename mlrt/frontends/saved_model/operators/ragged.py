@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlrt.frontends.emitter import (
-    Size,
-    dtype,
-    rank,
-)
+from mlrt.frontends.emitter import Size, dtype, rank
 from mlrt.frontends.lowerings import indexing
 from mlrt.frontends.saved_model import rows
 from mlrt.frontends.saved_model.context import Node

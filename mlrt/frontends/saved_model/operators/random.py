@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from mlrt.frontends.emitter import (
-    dtype,
-)
+from mlrt.frontends.emitter import dtype
 from mlrt.frontends.lowerings import random
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    Size,
-    dtype,
-    rank,
-    shape,
-    static_axis,
-)
-from mlrt.frontends.lowerings import indexing, reduction
+from mlrt.frontends.emitter import Size, dtype, rank, shape, static_axis
+from mlrt.frontends.lowerings import activations, indexing, reduction
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
 from mlrt.ir.graph import Value
+from mlrt_ops.core import dtypes
 from mlrt_ops.core.dtypes import I64, DType
 from mlrt_ops.core.types import UnrankedType
 
@@ -49,6 +46,25 @@ def euclidean_norm(node: Node, x: Value, axes: Value, *, keep_dims: bool = False
 @operator("L2Loss")
 def l2_loss(node: Node, x: Value) -> Value:
     return node.emit("np.multiply", node.emit("np.sum", node.emit("np.square", x)), 0.5)
+
+
+@operator("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits")
+def cross_entropy(node: Node, logits: Value, labels: Value) -> Sequence[Value]:
+    """The loss of each row, and its gradient. `labels` are probabilities, or else classes."""
+    logs = activations.log_softmax(node, logits)
+    if dtypes.is_integer(dtype(labels)):
+        classes = indexing.check_non_negative(node, node.getitem(labels, [..., None]))
+        terms = node.emit("np.take_along_axis", logs, classes)
+        labels = node.cast(
+            node.emit(
+                "np.equal", node.to_int64(classes), indexing.iota(node, node.size(logits, -1), 0)
+            ),
+            dtype(logits),
+        )
+    else:
+        terms = node.emit("np.multiply", logs, labels)
+    loss = node.emit("np.negative", node.emit("np.sum", terms, axis=-1))
+    return [loss, node.emit("np.subtract", node.emit("np.exp", logs), labels)]
 
 
 @operator("ArgMax", "ArgMin")

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 
-from mlrt.frontends.emitter import (
-    Size,
-)
+from mlrt.frontends.emitter import Size
 from mlrt.frontends.lowerings import indexing
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator

@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    Size,
-    dtype,
-    rank,
-    require_static_values,
-)
+from mlrt.frontends.emitter import Size, dtype, rank, require_static_values
 from mlrt.frontends.lowerings import indexing, reduction
 from mlrt.frontends.saved_model import rows
 from mlrt.frontends.saved_model.context import Node
@@ -45,10 +39,7 @@ def to_dense(node: Node, indices: Value, sizes: Value, values: Value, default: V
 
 
 def _strides(node: Node, sizes: Sequence[Size]) -> Value:
-    products = itertools.accumulate(
-        sizes[:0:-1], functools.partial(node.compute_size, "np.multiply"), initial=1
-    )
-    return node.size_vector(list(products)[::-1])
+    return node.size_vector([node.product(sizes[axis + 1 :]) for axis in range(len(sizes))])
 
 
 def _flat_indices(node: Node, indices: Value, sizes: Value) -> Value:
@@ -95,10 +86,8 @@ def concatenate(node: Node, *inputs: Value, concat_dim: int) -> Sequence[Value]:
         shifted.append(node.emit("np.add", indices, offset))
         offset = node.emit("np.add", offset, node.emit("np.multiply", sizes, on_axis))
     sizes = node.emit("np.where", on_axis == 1, offset, shapes[0])
-    return [
-        *reorder(node, *(node.emit("np.concatenate", *x) for x in (shifted, values)), sizes),
-        sizes,
-    ]
+    indices, joined = (node.emit("np.concatenate", *parts) for parts in (shifted, values))
+    return [*reorder(node, indices, joined, sizes), sizes]
 
 
 @operator("SparseSlice")

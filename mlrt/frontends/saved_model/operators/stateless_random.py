@@ -12,11 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    dtype,
-    require_static_values,
-)
+from mlrt.frontends.emitter import I32, dtype, require_static_values
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
 from mlrt.ir.graph import Value

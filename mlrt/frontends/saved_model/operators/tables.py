@@ -11,11 +11,7 @@ from mlrt.frontends.lowerings import tables
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.operators.variables import shared_resource
 from mlrt.frontends.saved_model.registry import operator
-from mlrt.frontends.saved_model.values import (
-    Output,
-    Resource,
-    Table,
-)
+from mlrt.frontends.saved_model.values import Output, Resource, Table
 from mlrt.ir.graph import Value
 from mlrt_ops.core import byte_strings
 from mlrt_ops.core.dtypes import I64, STRING, Array, DType

@@ -16,24 +16,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.frontends.emitter import (
-    I32,
-    Size,
-    dtype,
-    is_small,
-    rank,
-    shape,
-    static_values,
-)
+from mlrt.frontends.emitter import I32, Size, dtype, is_small, rank, shape, static_values
 from mlrt.frontends.lowerings import indexing
 from mlrt.frontends.saved_model import protos
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.registry import operator
-from mlrt.frontends.saved_model.values import (
-    Output,
-    Resource,
-    TensorList,
-)
+from mlrt.frontends.saved_model.values import Output, Resource, TensorList
 from mlrt.ir.graph import Value
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.dims import UNKNOWN, Shape

@@ -5,21 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.frontends.emitter import (
-    I32,
-)
+from mlrt.frontends.emitter import I32
 from mlrt.frontends.lowerings import indexing
 from mlrt.frontends.saved_model import protos
 from mlrt.frontends.saved_model.context import Node
 from mlrt.frontends.saved_model.operators.indexing import COMBINE, update_slice
 from mlrt.frontends.saved_model.registry import operator
-from mlrt.frontends.saved_model.values import (
-    Output,
-    Reference,
-    Resource,
-    Stored,
-    Variable,
-)
+from mlrt.frontends.saved_model.values import Output, Reference, Resource, Stored, Variable
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dims import Shape
@@ -146,7 +138,7 @@ def restore(node: Node, prefix: Output, names: Output, slices: Output) -> Sequen
     """The tensors that the model's own checkpoint has under `names`, whatever `prefix` says."""
     if not node.scope.is_initializer:
         raise RuleError("mlrt never lets a model touch files")
-    bundle = node.context.bundle
+    bundle = node.context.open_bundle()
     pairs = zip(node.known(names).array.flat, node.known(slices).array.flat, strict=True)
     return [
         Stored(lambda name=name, part=part: bundle.read(name)[_slice_of(part)])  # type: ignore[misc]
