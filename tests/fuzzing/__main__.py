@@ -1,4 +1,4 @@
-"""Feeds damaged text and bytecode to mlrt, under caps on memory and time.
+"""Feeds damaged text, bytecode and SavedModels to mlrt, under caps on memory and time.
 
     python -m tests.fuzzing CASES [FIRST_SEED]
 
@@ -11,6 +11,7 @@ import collections
 import contextlib
 import faulthandler
 import json
+import logging
 import multiprocessing
 import random
 import resource
@@ -25,12 +26,13 @@ import numpy as np
 
 import mlrt
 from mlrt_ops.core import dims, types
-from tests.fuzzing import large_programs, mutations
+from tests.fuzzing import large_programs, mutations, saved_models
 
 MEMORY_BYTES = 1 << 29  # Of address space, beyond what the process has after its imports.
 CASE_SECONDS = 5  # Of CPU time, so that a busy machine makes no difference.
 LARGE_PROGRAM_SIZE = 250
 CHEAP_NS = 5_000_000
+KINDS = ("text", "bytecode", "text", "metadata", "text") * 2 + ("bundle", "graph")
 
 
 def set_resource_limits():
@@ -41,16 +43,24 @@ def set_resource_limits():
     # With chain=True, the signal goes on to kill the process.
     faulthandler.register(signal.SIGPROF, all_threads=False, chain=True)
     warnings.simplefilter("error")
+    logging.disable()  # A damaged SavedModel warns of each signature that it loses.
     faulthandler.enable()
 
 
+def load(source, path):
+    if isinstance(source, str):
+        return mlrt.parse(source)
+    if isinstance(source, dict):
+        return mlrt.load(saved_models.write_folder(source, path.with_name("saved_model")))
+    path.write_bytes(source)
+    return mlrt.load(path)
+
+
 def try_input(source, folder):
-    """Load, save and run a text or a file's bytes. Returns the last stage that it reached."""
+    """Load, save and run a text, a file's bytes or a dict of files. Returns how far it came."""
     path = folder / "case.mlrt"
     try:
-        if isinstance(source, bytes):
-            path.write_bytes(source)
-        program = mlrt.load(path) if isinstance(source, bytes) else mlrt.parse(source)
+        program = load(source, path)
     except mlrt.Error as error:
         assert str(error).replace("\n", "").isprintable(), "the message can act on a terminal"
         assert len(str(error)) < 5000, "the message is too long to read"
@@ -93,8 +103,9 @@ def generate_case(seed):
     """The kind of input for this seed, and the input."""
     if seed < len(large_programs.TEXTS):
         return "large", large_programs.TEXTS[seed](LARGE_PROGRAM_SIZE)
-    kind = ("text", "bytecode", "text", "metadata", "text")[seed % 5]
-    return kind, getattr(mutations, f"damaged_{kind}")(random.Random(seed))
+    kind = KINDS[seed % len(KINDS)]
+    module = saved_models if kind in ("bundle", "graph") else mutations
+    return kind, getattr(module, f"damaged_{kind}")(random.Random(seed))
 
 
 def run_cases(seeds, folder, reports):
@@ -123,6 +134,7 @@ def main(cases, first=0):
     if cases == 1:
         print(ascii(generate_case(first)[1]).replace("\\n", "\n"))
     mutations.valid_files()
+    saved_models.valid_models()
     outcomes, context = collections.Counter(), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         while seeds := range(first + outcomes.total(), first + cases):

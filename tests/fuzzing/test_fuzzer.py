@@ -21,6 +21,8 @@ def test_only_mlrt_errors_come_out():
     outcomes = json.loads(process.stdout.splitlines()[-1])
     for kind in ("text", "bytecode", "metadata"):
         assert outcomes[f"{kind} refused by the rules"] and outcomes[f"{kind} ran"]
+    for kind in ("bundle", "graph"):
+        assert outcomes[f"{kind} refused by the rules"]
 
 
 @pytest.mark.parametrize(
