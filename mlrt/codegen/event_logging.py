@@ -13,6 +13,7 @@ from time import perf_counter_ns
 from mlrt.codegen.python_source import Source
 from mlrt.eventlog.events import ResultsSeen
 from mlrt.eventlog.recording import FunctionEntered, OpStarted
+from mlrt.execution.inline_form import NeedsScheduler
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.data_dependence import shape_needs_elements
@@ -37,11 +38,13 @@ class LogWriter:
         if self._op_ids is None:
             yield
             return
+        op_id = source.refer(self._op_ids[group.first_op])
         source.line(f"start = {source.refer(perf_counter_ns)}()")
-        yield
+        with self._logging_failure(op_id):
+            yield
         is_used = group.result not in group.instructions[-1].released
         result = source.name(group.result) if is_used else None
-        source.line(f"ended({source.refer(self._op_ids[group.first_op])}, start, {result})")
+        source.line(f"ended({op_id}, start, {result})")
         if is_used and shape_needs_elements(op := group.instructions[-1].op):
             self._log_results(op)
 
@@ -59,7 +62,8 @@ class LogWriter:
             source.line(f"start = log.started({source.refer(OpStarted(self._op_ids[op]))})")
         elif kind == "calls":
             source.line(f"start = {source.refer(perf_counter_ns)}()")
-        yield
+        with self._logging_failure(op_id) if kind == "computes" else contextlib.nullcontext():
+            yield
         if kind == "awaits":
             source.line(f"log.awaited({op_id}, {source.names(op.operands)})")
         elif kind == "calls":
@@ -70,6 +74,15 @@ class LogWriter:
                 source.line(f"ended(None, start, {source.name(result)})")
             if op.results:
                 self._log_results(op)
+
+    @contextlib.contextmanager
+    def _logging_failure(self, op_id: str) -> Iterator[None]:
+        """Log the end of a kernel that raises, as one that is cancelled does too."""
+        with self._source.block("try"):
+            yield
+        self._source.line(f"except {self._source.refer(NeedsScheduler)}: raise")  # It has not run.
+        with self._source.block(f"except {self._source.refer(Exception)}"):
+            self._source.line(f"ended({op_id}, start); raise")
 
     def _log_results(self, op: Op) -> None:
         """Log results whose sizes or elements a prediction could not know."""

@@ -183,7 +183,7 @@ class History:
             if type(what) is Mark:
                 timeline.add(*event)
                 if what is Mark.CUT and (lane := timeline.lane(subject)):
-                    self._cut_short(lane, time, thread)
+                    self._cut_short(lane, time)
                 continue
             if type(detail) is tuple:  # A new buffer. `subject` is the start of the op.
                 buffer_bytes[id(detail[0])] = detail[1]
@@ -273,13 +273,11 @@ class History:
             for span in spans
         }
 
-    def _cut_short(self, lane: Lane, time: int, thread: int) -> None:
-        """Count the time so far of an op that failed or was cancelled, and so logs no end."""
+    def _cut_short(self, lane: Lane, time: int) -> None:
+        """Count the time so far of a wait that failed or was cancelled, and so logs no end."""
         if lane.number in self._begun:
             op_id, start = self._begun[lane.number]
-            # Another thread's kernel runs on, and logs its own end.
-            has_ended = op_id.kind != "computes" or lane is self.timeline.running(thread)
-            if has_ended and (spans := self._claim(lane, op_id, start, time)):
+            if op_id.kind != "computes" and (spans := self._claim(lane, op_id, start, time)):
                 self._op_runs.append((op_id, None, spans))
 
     def _add_batches(self, replayer: Replayer) -> None:

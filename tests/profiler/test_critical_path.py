@@ -65,6 +65,28 @@ def planning_in(program, x):
     }
 
 
+@pytest.mark.parametrize("timeout", [None, 1000])
+def test_a_built_in_kernel_that_fails_counts_for_as_long_as_it_ran(timeout):
+    matrix = np.diag([1.0] * 600 + [-1])
+    program = mlrt.trace(np.linalg.cholesky, matrix).with_options(timeout=timeout)
+    with mlrt.profile() as profile, pytest.raises(mlrt.KernelError, match="cholesky failed on"):
+        program.run_sync(matrix)
+    summary = checked(profile)
+    assert [(x["name"], x["runs"]) for x in summary["kernels"]] == [("np.linalg.cholesky", 1)]
+    assert summary["split"]["compute_s"] > 0
+
+
+def test_a_kernel_that_fails_after_its_call_has_timed_out_counts_in_full():
+    def fail_late(x):
+        time.sleep(0.15)
+        raise ValueError("too late")
+
+    program = calling(fail_late).with_options(timeout=0.1)
+    with mlrt.profile() as profile, pytest.raises(mlrt.Error):
+        program.run_sync(0)
+    assert checked(profile)["split"]["compute_s"] > 0.1
+
+
 def test_a_first_call_compiles_a_new_shape_is_fitted_and_a_known_one_needs_neither():
     program = mlrt.trace(layers, ROWS)
     assert "planning and compiling" in planning_in(program, floats(40, 256))
