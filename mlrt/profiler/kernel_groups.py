@@ -15,6 +15,7 @@ _PRODUCT = re.compile(r"\.(?:\w*matmul|conv(?!ert)|einsum|dot)")
 _LINE = re.compile(r"(.*?:\d+)(?::\d+)?", re.DOTALL)
 _NUMBERED = re.compile(r"(?:.*[._])?\d+")  # A repeated block's scope, such as "layer.3".
 _MAX_DEPTH = 16  # Of the scopes that are told apart.
+_MAX_SEPARATE_NODES = 24  # So few, as in a classical model, are a group each.
 _MAX_LAYER_SHARE = 1 / 3  # A scope with more of a model's kernels is divided, unless numbered.
 
 
@@ -35,7 +36,7 @@ def is_product(name: str) -> bool:
 
 def _origins(kernels: Sequence[Kernel]) -> Iterator[tuple[int, tuple[str, str]]]:
     """Yield each kernel's index, with its model's file and its layer; or no file, and its line."""
-    leaders: dict[tuple[str, str], str] = {}  # By file and function.
+    unscoped: defaultdict[tuple[str, str], dict[int, str]] = defaultdict(dict)  # By function too.
     scopes: defaultdict[str, dict[int, tuple[str, ...]]] = defaultdict(dict)  # By file and index.
     for index in sorted(range(len(kernels)), key=lambda index: kernels[index].index):
         kernel = kernels[index]
@@ -47,12 +48,27 @@ def _origins(kernels: Sequence[Kernel]) -> Iterator[tuple[int, tuple[str, str]]]
         file, node = match[1], match[2].rpartition(" -> ")[2].partition(";")[0]
         if scope := node.rpartition("/")[0].strip("/"):
             scopes[file][index] = tuple(scope.split("/", _MAX_DEPTH))
-        else:  # Names such as "Conv_12" have no scopes, so each product starts a layer.
-            if is_product(kernel.name) or (file, kernel.function) not in leaders:
-                leaders[file, kernel.function] = node
-            yield index, (file, leaders[file, kernel.function])
+        else:
+            unscoped[file, kernel.function][index] = node
+    for (file, _), nodes in unscoped.items():
+        yield from ((index, (file, layer)) for index, layer in _unscoped_layers(nodes, kernels))
     for file, paths in scopes.items():
         yield from ((index, (file, layer)) for index, layer in _layers(paths))
+
+
+def _unscoped_layers(
+    nodes: Mapping[int, str], kernels: Sequence[Kernel]
+) -> Iterator[tuple[int, str]]:
+    """Group nodes with names such as "Conv_12". Among many, each product starts a layer."""
+    are_few = len(set(nodes.values())) <= _MAX_SEPARATE_NODES
+    layers: list[list[int]] = []
+    for index in nodes:
+        if are_few or not layers or is_product(kernels[index].name):
+            layers.append([])
+        layers[-1].append(index)
+    for layer in layers:
+        ends = dict.fromkeys([nodes[layer[0]], nodes[layer[-1]]])
+        yield from ((index, " to ".join(ends)) for index in layer)
 
 
 def _layers(paths: Mapping[int, tuple[str, ...]]) -> Iterator[tuple[int, str]]:

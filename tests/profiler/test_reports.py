@@ -159,19 +159,22 @@ def test_kernels_are_grouped_by_layer_or_line(locations, groups):
     assert {group.name for group in found} == set(groups.split())
 
 
-def test_where_nodes_have_no_scopes_each_product_starts_a_layer():
-    nodes = {
-        "Sub_0": "np.subtract",
-        "Conv_1": "nn.conv",
-        "Relu_2": "nn.relu",
-        "Gemm_3": "np.matmul",
-    }
+@pytest.mark.parametrize(
+    ("count", "groups"),
+    [
+        (1, {"Sub_0": 1, "Conv_1": 1, "Relu_0": 1, "Gemm_3": 1}),
+        (40, {"Sub_0": 1, "Conv_1 to Relu_39": 41, "Gemm_3": 1}),
+    ],
+)
+def test_among_many_nodes_without_scopes_each_product_starts_a_layer(count, groups):
+    nodes = {"Sub_0": "np.subtract", "Conv_1": "nn.conv"}
+    nodes |= {f"Relu_{n}": "nn.relu" for n in range(count)} | {"Gemm_3": "np.matmul"}
     kernels = [
         attrs.evolve(kernel(name, f'm.onnx, node "{node}"', total=index), index=index)
         for index, (node, name) in enumerate(nodes.items())
     ]
-    groups = group_kernels(subject(call(compute=1), kernels=kernels[::-1]))
-    assert {x.name: x.kernels for x in groups} == {"Gemm_3": [0], "Conv_1": [1, 2], "Sub_0": [3]}
+    found = group_kernels(subject(call(compute=1), kernels=kernels[::-1]))
+    assert {group.name: len(group.kernels) for group in found} == groups
 
 
 def test_two_models_with_the_same_names_have_groups_of_their_own():
