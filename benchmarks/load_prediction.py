@@ -57,7 +57,7 @@ async def highest_rate(case: Case) -> float:
 
     async def client() -> None:
         await case.program.run(case.inputs)
-        while (start := time.perf_counter()) < end:
+        while (start := time.perf_counter()) < end or not latencies:
             await case.program.run(case.inputs)
             latencies.append(time.perf_counter() - start)
 

@@ -6,24 +6,30 @@ work has pushed its code out of the caches.
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
 
 from mlrt.calibration import probes
+from mlrt.calibration.typical import typical
 from mlrt.costmodel import features
 from mlrt.costmodel.python_counts import COLD_BYTES
 from mlrt_ops.core import attributes, types
-from mlrt_ops.core.kernel import Kernel
+from mlrt_ops.core.dtypes import STRING
+from mlrt_ops.core.kernel import Example, Kernel
 from mlrt_ops.kernels import KERNELS
 
 _WARM_REPEATS = 16  # One warm call is too short for the clock.
 
 _BoundCall = tuple[Callable[..., Any], list[Any]]  # A kernel's implementation, and its operands.
+
+
+def _makes_text(example: Example) -> bool:
+    """Whether even this tiny call is mostly compute, which is no guide to calls on numbers."""
+    return any(isinstance(x, np.dtype) and x == STRING for x in example.attributes.values())
 
 
 def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, _BoundCall]]:
@@ -33,7 +39,8 @@ def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, _BoundCall]]:
     specialised. The first form's key is the kernel's name, and the other keys add the form.
     """
     forms: dict[str, _BoundCall] = {}
-    for example in probes.examples_of(kernel):
+    examples = probes.examples_of(kernel)
+    for example in [x for x in examples if not _makes_text(x)] or examples:
         operands = probes.operands_of(example)
         all_tensors = all(isinstance(x, np.ndarray) for x in operands)
         if all_tensors and features.is_elementwise(kernel) and not kernel.attributes:
@@ -51,14 +58,6 @@ def _bound_examples(kernel: Kernel) -> Iterator[tuple[str, _BoundCall]]:
             forms.setdefault("general", (kernel.bind(operand_types, example_attributes), operands))
     for index, (form, bound) in enumerate(forms.items()):
         yield f"{kernel.name} {form}" if index else kernel.name, bound
-
-
-def _typical_time(times: Sequence[float]) -> float:
-    """Return the geometric mean of all but the slowest time.
-
-    A shared machine may alternate between a fast pace and a slow one. A median would pick just one.
-    """
-    return statistics.geometric_mean(sorted(times)[: max(1, len(times) - 1)])
 
 
 class DispatchTimer:
@@ -88,7 +87,7 @@ class DispatchTimer:
         """Return the warm and cold nanoseconds of each kernel, and those that broadcasting adds."""
         by_name: dict[str, tuple[float, float]] = {}
         for name, times in self._times.items():
-            warm, cold = map(_typical_time, zip(*times, strict=True))
+            warm, cold = typical(times)
             by_name[name] = round(warm), round(cold)
         warm, cold = np.subtract(by_name[features.BROADCAST], by_name["np.add"]).clip(0).tolist()
         return by_name | {features.BROADCAST: (warm, cold)}

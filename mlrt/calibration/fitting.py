@@ -57,7 +57,7 @@ def fit(timings: Sequence[Timing]) -> dict[str, float]:
         for name in counts:
             columns[name]
     factors, overlaps = (
-        np.array([columns[f"{x.counts.family}.{name}"] for _, x, _, _ in runs], int)
+        np.array([columns[f"{x.transfer_family}.{name}"] for _, x, _, _ in runs], int)
         for name in ("transfers", "overlap")
     )
     events, transfers = columns.matrix(event_counts), columns.matrix(byte_counts)

@@ -8,7 +8,6 @@ that runs as a native plan is timed by `native_times` instead, and gives no samp
 from __future__ import annotations
 
 import contextlib
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
@@ -24,6 +23,7 @@ from mlrt.calibration.dispatch_times import DispatchTimer
 from mlrt.calibration.native_times import PlanTimer
 from mlrt.calibration.probes import Probe, Sketch
 from mlrt.calibration.scheduler_overheads import SchedulerTimer
+from mlrt.calibration.typical import typical
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.calibration_file import Calibration, Overheads, Sample, cpu_name
 from mlrt.costmodel.features import CostFeatures
@@ -42,12 +42,13 @@ from mlrt_ops.core.work import free
 from mlrt_ops.kernels import KERNELS
 from mlrt_scheduler import cpu_limits
 
-BUDGET_S = 22.0  # A slow machine makes fewer rounds, to finish in about this time.
+BUDGET_S = 21.0  # A slow machine makes fewer rounds, to finish in about this time.
 _MAX_OVERRUN = 1.6  # Past this share of the budget, the remaining kernels get no samples.
 _MIN_ROUNDS = 5  # The kernels that are in no sweep are spread over this many rounds.
 _MAX_ROUNDS = 7
 _LONG_ENOUGH_NS = 600_000  # An example stops growing once it takes this long,
 _TOO_LONG_NS = 10_000_000  # and is not run if it is expected to take this long.
+_RETIMED_NS = 20_000  # A shorter example is mostly dispatch, which is timed in every round.
 # What a probe raises when growing an example has made it invalid.
 _INVALID_PROBE = (Error, ValueError, LookupError, AttributeError, ArithmeticError)
 # Only for finding a probe's cost features, which depend on no calibration.
@@ -97,15 +98,15 @@ class _ProbeTimer:
 
     def samples(self) -> Iterator[Sample]:
         for features in dict.fromkeys(self.features.values()):
-            one_worker = statistics.median(self.times[features, 1])
-            two_workers = statistics.median(self.times[features, 2] or [one_worker])
+            one_worker = typical(self.times[features, 1])
+            two_workers = typical(self.times[features, 2] or [one_worker])
             # Amdahl's law for two workers. Above 1, the second worker makes the kernel slower.
             serial_fraction = min(_MAX_SERIAL_FRACTION, max(0, 2 * two_workers / one_worker - 1))
             yield Sample(features, one_worker, round(serial_fraction, 3))
 
 
-def _sample_growing_sizes(sizes: list[list[Probe]], engines: list[Engine]) -> Iterator[Sample]:
-    """Sample one example at growing sizes, until it takes long enough or cannot grow.
+def _time_growing_sizes(sizes: list[list[Probe]], engines: list[Engine]) -> Iterator[_ProbeTimer]:
+    """Time one example at growing sizes, until it takes long enough or cannot grow.
 
     `sizes` has the ways to grow the example to each size. The first that is valid is used.
     """
@@ -114,24 +115,22 @@ def _sample_growing_sizes(sizes: list[list[Probe]], engines: list[Engine]) -> It
         for probe in alternatives:
             with contextlib.suppress(*_INVALID_PROBE):
                 timer = _ProbeTimer(probe)
-                if any(
-                    features.reference_ns > _TOO_LONG_NS for features in timer.features.values()
-                ):
+                if any(x.reference_ns > _TOO_LONG_NS for x in timer.features.values()):
                     return
                 for engine in engines:
-                    timer.measure(engine, runs=3)
+                    timer.measure(engine, runs=2)
                 samples = list(timer.samples())
                 break
-        yield from samples
+        if samples:
+            yield timer
         if not samples or samples[0].ns > _LONG_ENOUGH_NS:
             return
 
 
-def _sample_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[Sample]:
-    """Sample the kernel's examples, on two workers as well if it can use a second."""
-    is_parallel = kernel.tune is not None or kernel.scalar_expr is not None
+def _time_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[_ProbeTimer]:
+    """Time the kernel's examples, on two workers as well if NumPy can use a second for it."""
     for sizes in probes.scaled_examples(kernel):
-        yield from _sample_growing_sizes(sizes, engines if is_parallel else engines[:1])
+        yield from _time_growing_sizes(sizes, engines if kernel.tune else engines[:1])
 
 
 class _NativeSweeps:
@@ -185,9 +184,9 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         native = _NativeSweeps(engines, lambda name: progress(name, share_spent()))
         sweeps += native.in_numpy
         unsampled = [kernel for kernel in KERNELS.values() if kernel.work is not free][::-1]
-        samples: list[Sample] = []
+        examples: list[_ProbeTimer] = []
         # Every sweep is timed once in each round, so that a noisy second spoils none of them. The
-        # other kernels are timed only once, in the gaps after the first rounds.
+        # other kernels are timed in the gaps after the first rounds, and once more at the end.
         for round_number in range(_MAX_ROUNDS):
             round_start = share_spent()
             progress("dispatch", round_start)
@@ -204,14 +203,19 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 kernel = unsampled.pop()
                 progress("other kernels", share_spent())
                 if share_spent() < _MAX_OVERRUN:
-                    samples += _sample_kernel(kernel, engines)
+                    examples += _time_kernel(kernel, engines)
             if share_spent() + round_share > (_MAX_OVERRUN if unsampled else 1):
                 break
+        for timer in examples:
+            progress("other kernels", share_spent())
+            if any(sample.ns > _RETIMED_NS for sample in timer.samples()):
+                timer.measure(engines[0], runs=2)
     finally:
         for engine in engines:
             engine.pool.close()
         probes.forget_noise()
-    samples += [sample for _, timer in sweeps for sample in timer.samples()]
+    timers = [*examples, *(timer for _, timer in sweeps)]
+    samples = [sample for timer in timers for sample in timer.samples()]
     rates = native.rates()
     overheads = scheduler.overheads(crowding=max(1, rates.get("parallel.compute", 1)))
     rates |= scheduler.event_loop_rates()

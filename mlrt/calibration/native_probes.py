@@ -167,6 +167,15 @@ def _image_layers(dtype: Any, rank: int, rng: random.Random, sketch: Sketch) -> 
     return x
 
 
+def _large_images(rng: random.Random, sketch: Sketch) -> Value:
+    """Build layers with so little work for each element that moving their images bounds them."""
+    side, channels = _size(rng, 60, 200), rng.choice([40, 56, 80])
+    x = _convolution(sketch.noise(1, 8, side, side), channels, 1, 1, rng, sketch)
+    y = _convolution(x, None, 3, stride := rng.choice([1, 2]), rng, sketch)
+    sketch.also_return([sketch.op("np.max", x, axis=[2, 3])])  # So the image is stored, not banded.
+    return _convolution(y if stride > 1 else sketch.op("np.multiply", x, y), 8, 1, 1, rng, sketch)
+
+
 def _planar_stencil(rng: random.Random, sketch: Sketch) -> Value:
     side = _size(rng, 10, 120)
     x = sketch.noise(1, _size(rng, 2, 40), side, side)
@@ -344,6 +353,7 @@ def sweeps() -> dict[str, Sequence[Probe]]:
         "convolutions": [
             *_seeded("image", 36, _image_layers, F32, 2),
             *_seeded("signal", 4, _image_layers, F32, 1),
+            *_seeded("large", 7, _large_images),
             *_seeded("planes", 5, _planar_stencil),
         ],
         "integer convolutions": _seeded("bytes", 14, _image_layers, _I8, 2),
@@ -387,5 +397,6 @@ def traced() -> list[tuple[Program, list[Any]]]:
 
 def memory_probes() -> list[Probe]:
     """Return the probes that are timed in turn, with other data read between their runs."""
-    cases = [(name, 1) for name in WEIGHT_FORMATS] + [("float32", 5), ("float32", 20), ("int8", 8)]
+    cases = [(name, 1) for name in WEIGHT_FORMATS] + [("int8", 8)]
+    cases += [("float32", rows) for rows in (5, 14, 40)]
     return [*(functools.partial(_weight_pass, *case) for case in cases), _stream]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter_ns
@@ -15,6 +14,7 @@ import numpy as np
 from mlrt.api.program import Program, first_entry
 from mlrt.calibration import fitting
 from mlrt.calibration.fitting import Timing
+from mlrt.calibration.typical import typical
 from mlrt.costmodel import native_rates, python_counts
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.native_features import CommandFeatures
@@ -32,7 +32,7 @@ _TURN_NS = 200_000  # A shorter run is repeated for about this long,
 _MAX_REPEATS = 8  # or this often.
 _WARM_UPS = 3  # A cache takes a few runs to give up what it held before.
 _MAX_CALL_NS = 400_000  # In a longer call, noise would hide the time spent in Python.
-_WEIGHTY_NS = 2_000  # A shorter command counts for less, since the clock is much of its time.
+_WEIGHTY_NS = 1_500  # A shorter command counts for less, since the clock is much of its time.
 _CLOCK, _BASE_CALL = "calibration.clock", "calibration.call"  # Fitted, but of no use afterwards.
 
 
@@ -120,7 +120,7 @@ class PlanTimer:
         return [(x, runs[x.origin]) for phase in model.features.phases for x in phase]
 
     def _counted(self, workers: int, outside: int, of_phases: bool) -> Any:
-        counters = np.median(self._times[workers, outside, "counters"], axis=0)
+        counters = np.array(typical(self._times[workers, outside, "counters"]))
         return counters[
             (np.array(self._plans[workers].counter_origins) == PHASE_ORIGIN) == of_phases
         ]
@@ -135,15 +135,15 @@ class PlanTimer:
                     commands, self._counted(1, outside, False), strict=True
                 ):
                     clock = {_CLOCK: command.counts.events["driver.tile"] * runs}
-                    weight = ns / (ns + _WEIGHTY_NS * runs)
+                    weight = (ns / (ns + _WEIGHTY_NS * runs)) ** 2
                     yield Timing(ns, weight, [(command, runs)], footprint, clock)
             elif workers == 1 and what == "region":
                 counts = python_counts.of_region(
                     self._region, model, python_counts.coldness(footprint)
                 )
-                yield Timing(statistics.median(times), 2, commands, footprint, counts)
+                yield Timing(typical(times), 2, commands, footprint, counts)
             elif what == "call":
-                yield self._call_timing(statistics.median(times), outside)
+                yield self._call_timing(typical(times), outside)
 
     def _call_timing(self, ns: float, outside: int) -> Timing:
         """Return the time of a whole call, in which that of its warm region is known."""
@@ -156,7 +156,7 @@ class PlanTimer:
             "python.cold_region": cold - python_counts.coldness(self.footprint),
             _BASE_CALL: 1,
         }
-        return Timing(ns, 2, (), 0, counts, statistics.median(self._times[1, 0, "region"]))
+        return Timing(ns, 2, (), 0, counts, typical(self._times[1, 0, "region"]))
 
     def parallel_timings(self, rates: NativeRates) -> Iterator[Timing]:
         """Yield the times on two workers, scaled to leave out the error of `rates` on one."""
@@ -165,7 +165,7 @@ class PlanTimer:
                 continue
             footprint, counts, known_ns = self.footprint + outside, Counter[str](), 0.0
             if what == "region":
-                ratio = statistics.median(times) / statistics.median(self._times[1, 0, what])
+                ratio = typical(times) / typical(self._times[1, 0, what])
                 known_ns = rates.total(python_counts.of_region(self._region, self._models[1], 0))
                 counts["parallel.wake"] = 1
             else:

@@ -145,14 +145,18 @@ def scaled_examples(kernel: Kernel) -> Iterator[list[list[Probe]]]:
     Each rung of a ladder lists several ways to grow the example, not all of which need be valid.
     """
     for index, example in enumerate(examples_of(kernel)[:2]):
-        for dtype in (F32, np.float64) if _has_random_floats(example) and not index else (F32,):
-            seed_choices = ((0, -1), (0,), (-1,))
+        ladders: dict[Any, Sequence[int]] = {F32: _LADDER_SIZES}
+        if _has_random_floats(example) and not index:
+            ladders[np.float64] = (1 << 13, 1 << 18)
+            if isinstance(kernel.run, np.ufunc):
+                ladders[np.complex64] = _LADDER_SIZES[:1]
+        for dtype, sizes in ladders.items():
             yield [
                 [
                     functools.partial(_scaled_example, kernel, example, dtype, seed_axes, size)
-                    for seed_axes in seed_choices
+                    for seed_axes in ((0, -1), (0,), (-1,))
                 ]
-                for size in _LADDER_SIZES
+                for size in sizes
             ]
 
 
@@ -180,13 +184,19 @@ def _relayout(run: int, side: int, sketch: Sketch) -> Value:
     return sketch.op("np.reshape", moved, shape=[-1])
 
 
+def _cast(size: int, dtype: Any, sketch: Sketch) -> Value:
+    return sketch.op("np.astype", sketch.noise(size), dtype=np.dtype(dtype))
+
+
 def _gather(kernel: Kernel, rows: int, columns: int, sketch: Sketch) -> Value:
     indices = sketch.input(np.arange(rows) * 7 % 1024)
     return sketch.op(kernel.name, sketch.constant(noise(1024, columns)), indices, axis=0)
 
 
-def _reduce(kernel: Kernel, rows: int, columns: int, axis: int, sketch: Sketch) -> Value:
-    return sketch.op(kernel.name, sketch.noise(rows, columns), axis=[axis])
+def _reduce(
+    kernel: Kernel, rows: int, columns: int, axis: int, dtype: Any, sketch: Sketch
+) -> Value:
+    return sketch.op(kernel.name, sketch.noise(rows, columns, dtype=dtype), axis=[axis])
 
 
 def _pool(kernel: Kernel, channels: int, side: int, sketch: Sketch) -> Value:
@@ -220,9 +230,15 @@ def sweeps() -> dict[str, Sequence[Probe]]:
     return {
         "memory": [functools.partial(_outer_sum, 2900)],
         "matrix products": list(_matmul_sweep()),
-        "copies": [*relayouts, *_grid(_gather, kernels_in(Sweep.GATHER), (20, 900), (16, 500))],
+        "copies": [
+            *relayouts,
+            *_grid(_cast, _LADDER_SIZES, (np.int32, np.complex64)),
+            *_grid(_gather, kernels_in(Sweep.GATHER), (20, 900), (16, 500)),
+        ],
         "reductions": [
-            *_grid(_reduce, kernels_in(Sweep.REDUCTION), (30, 900), (12, 300), (0, 1)),
+            *_grid(
+                _reduce, kernels_in(Sweep.REDUCTION), (30, 900), (12, 300), (0, 1), (F32, np.uint8)
+            ),
             *_grid(_pool, kernels_in(Sweep.POOL), (12,), (16, 90)),
         ],
     }

@@ -7,7 +7,6 @@ is the number of the repeat.
 from __future__ import annotations
 
 import functools
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -20,6 +19,7 @@ from mlrt.api.kernels import kernel
 from mlrt.api.program import Program, first_entry
 from mlrt.api.runtime import timeout_of
 from mlrt.api.specs import TensorSpec
+from mlrt.calibration.typical import typical
 from mlrt.costmodel.calibration_file import Overheads
 from mlrt.ir import registry
 from mlrt.profiler.profiles import profile
@@ -144,7 +144,7 @@ class SchedulerTimer:
 
     def event_loop_rates(self) -> dict[str, float]:
         """Return what a call from a task of its own adds to `direct_call`, and to `call`."""
-        ns = {name: statistics.median(times) for name, times in self._times.items()}
+        ns = {name: typical(times) for name, times in self._times.items()}
         rates = {}
         for path, name in (("inline", "inline"), ("scheduled", "on the caller")):
             busy_ns = ns[f"{name}, in a burst"]
@@ -154,7 +154,7 @@ class SchedulerTimer:
 
     def overheads(self, crowding: float) -> Overheads:
         """Return the overheads so far. `crowding` is measured elsewhere, and is passed through."""
-        ns = {name: statistics.median(times) for name, times in self._times.items()}
+        ns = {name: typical(times) for name, times in self._times.items()}
         per_op = {name: max(0, ns[name] - ns["call"]) / _REPEATS for name in (*_BODIES, "loop")}
         one_kernel = per_op["kernels"] / 2  # That body has two kernels.
         return Overheads(

@@ -212,9 +212,11 @@ def _batch(
         operand_types = [AbstractValue(x.type, x.data) for x in operands]  # They hold no memory.
         interpreter.simulation.note(BeginJoin(batcher, callee.name, operand_types, axes))
     interpreter.sharers += sharers
-    results = yield from interpreter.call(attributes["callee"], operands)
-    for sharer in sharers:
-        interpreter.sharers.remove(sharer)
+    try:
+        results = yield from interpreter.call(attributes["callee"], operands)
+    finally:
+        for sharer in sharers:
+            interpreter.sharers.remove(sharer)
     if is_joined:
         interpreter.simulation.note(End())
     return results

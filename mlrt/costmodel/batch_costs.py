@@ -131,7 +131,7 @@ class BatchCosts:
         )
         stages_ns = calls * (
             sum(rates.alone(x, footprint).ns * step.plan.runs_of(x.origin) for x in own)
-            + staged_bytes * (rates["read.20"] + rates["write.20"])
+            + staged_bytes * (rates["reload.20"] + rates["write.20"])
         )
         share, part = math.ceil(calls / workers) / calls, 1 / workers
         stages_serial = (share - part) / (1 - part) if workers > 1 else 1

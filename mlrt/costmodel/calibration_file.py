@@ -102,7 +102,7 @@ class Calibration:
         """Return the bytes a second at which one core reads weights that are in no cache."""
         if self.has_native_rates:
             rates = NativeRates(self.rates)
-            return 1e9 / (rates[f"read.{DISTANCE_BITS[-1]}"] * rates["gemm.transfers"])
+            return 1e9 / (rates[f"read.{DISTANCE_BITS[-1]}"] * rates["gemm_weights.transfers"])
         largest = max(self.samples, key=lambda sample: sample.load.bytes, default=None)
         return largest.load.bytes / largest.ns * 1e9 if largest else 0
 

@@ -33,7 +33,7 @@ class CostFeatures:
     """The description of one call of a kernel in NumPy, from which it is priced."""
 
     kernel: str  # The kernel's name, or `RELAYOUT`.
-    dtype: str = ""  # The operands' dtype.
+    dtype: str = ""  # The operands' dtype, unless the result is text.
     flops: int = 0
     bytes: int = 0  # Read and written.
     reference_ns: float = 0  # The time that the kernel's own work rule estimates.
@@ -155,7 +155,7 @@ def _from_work(
     result_size = dims.static_size(result.shape) or 1
     return CostFeatures(
         kernel=name,
-        dtype=dtypes.NAMES[first_non_mask.dtype],
+        dtype=dtypes.NAMES[result.dtype if result.dtype == dtypes.STRING else first_non_mask.dtype],
         flops=flops,
         bytes=bytes_moved,
         reference_ns=picoseconds / 1000,

@@ -25,12 +25,12 @@ from mlrt.costmodel.simulator import Busy, Outside
 
 COMFORTABLE_LOAD = 0.75  # Of the highest rate. Beyond this, latency climbs steeply.
 MAX_WORKERS = 256  # That are considered. One process is of little use with more.
-_STEP_BUDGET = 150_000  # For one run with random arrivals, which bounds its time.
+_MAX_SIMULATED_WORKERS = 4  # The capacity of more is extrapolated, which saves many seconds.
+_STEP_BUDGET = 100_000  # For one run with random arrivals, which bounds its time.
 _STEPS_PER_CALL, _STEPS_PER_TURN = 6, 8  # What a call and a turn in a batch add to a script's own.
 _MIN_CALLS, _MAX_CALLS = 200, 20_000
 _MAX_CLIENTS = 4096
 _WARM_UP_SHARE = 0.05  # Of the calls, which find the queues emptier than usual.
-_MIN_GAIN = 1.05  # More workers that give less than this are no use.
 
 
 class Capacity(NamedTuple):
@@ -38,6 +38,15 @@ class Capacity(NamedTuple):
 
     rate: float
     bottleneck: str
+    # The rate that no number of workers would exceed, and what limits that.
+    ceiling: float
+    last_bottleneck: str
+
+    def scaled(self, factor: float) -> Capacity:
+        """Return the capacity of `factor` times as many workers."""
+        if self.rate * factor < self.ceiling:
+            return self._replace(rate=self.rate * factor)
+        return self._replace(rate=max(self.rate, self.ceiling), bottleneck=self.last_bottleneck)
 
 
 def record(subject: Subject, machine: Machine, workers: int, timeout: float | None) -> Workload:
@@ -88,14 +97,19 @@ def capacity(workload: Workload, workers: int) -> Capacity:
 
     for _ in range(clients):
         replay.call(on_end)
-    replay.simulation.run_until_stopped()
+    replay.finish()
     # By Little's law, from the second round: the first started together, and the last thins out.
     latency_ns = float(np.mean(latencies[clients : 2 * clients]))
-    utilisations = _utilisations(replay)
-    bottleneck = max(utilisations, key=utilisations.__getitem__)
+    bounds = {
+        name: calls * 1e9 / max(1, replay.simulation.now * share)
+        for name, share in _utilisations(replay).items()
+    }
+    bottleneck = min(bounds, key=bounds.__getitem__)
     # Calls that take turns finish in bunches, so one round may look better than is possible.
-    bound = calls * 1e9 / max(1, replay.simulation.now * utilisations[bottleneck])
-    return Capacity(min(bound, clients * 1e9 / max(1, latency_ns)), bottleneck)
+    rate = min(bounds[bottleneck], clients * 1e9 / max(1, latency_ns))
+    del bounds["workers"]
+    last_bottleneck = min(bounds, key=bounds.__getitem__)
+    return Capacity(rate, bottleneck, bounds[last_bottleneck], last_bottleneck)
 
 
 def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
@@ -112,7 +126,7 @@ def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
             replay.simulation.after(gap_ns, arrive)
 
     arrive()
-    replay.simulation.run_until_stopped()
+    replay.finish()
     percentiles = np.percentile(times_ns[int(calls * _WARM_UP_SHARE) :], [50, 95, 99]) / 1e9
     sizes = [size for queue in replay.queues.values() for size in queue.sizes]
     return {
@@ -122,23 +136,10 @@ def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
     }
 
 
-def workers_needed(capacity_of: Callable[[int], Capacity], start: int, rate: float) -> int | None:
+def workers_needed(capacity_of: Callable[[int], Capacity], rate: float) -> int | None:
     """Return the fewest workers that can sustain `rate`, or None if no number can."""
-    fails, succeeds, workers = 0, None, min(start, MAX_WORKERS)
-    while succeeds is None or succeeds > fails + 1:
-        highest = capacity_of(workers).rate
-        if highest >= rate:
-            succeeds = workers
-        elif succeeds is None and (
-            workers == MAX_WORKERS
-            or (fails and highest < capacity_of(fails).rate * _MIN_GAIN and workers >= 2 * fails)
-        ):
-            return None
-        else:
-            fails = workers
-        guess = math.ceil(workers * rate / highest)
-        workers = max(fails + 1, min(guess, 4 * workers, succeeds - 1 if succeeds else MAX_WORKERS))
-    return succeeds
+    counts = range(1, MAX_WORKERS + 1)
+    return next((count for count in counts if capacity_of(count).rate >= rate), None)
 
 
 def predict(
@@ -153,10 +154,12 @@ def predict(
 
     @functools.cache
     def capacity_of(count: int) -> Capacity:
+        if count > _MAX_SIMULATED_WORKERS:
+            return capacity_of(_MAX_SIMULATED_WORKERS).scaled(count / _MAX_SIMULATED_WORKERS)
         return capacity(workload_for(count > 1), count)
 
     def outcome(count: int) -> dict[str, Any]:
-        highest, bottleneck = capacity_of(count)
+        highest, bottleneck, *_ = capacity_of(count)
         found: dict[str, Any] = {"utilisation": rate / highest}
         found |= dict.fromkeys(("p50_s", "p95_s", "p99_s", "mean_batch"))
         if rate < highest:
@@ -169,7 +172,7 @@ def predict(
             **found,
         }
 
-    needed = workers_needed(capacity_of, workers, rate / COMFORTABLE_LOAD)
+    needed = workers_needed(capacity_of, rate / COMFORTABLE_LOAD)
     given = outcome(workers)
     with_needed = needed and (given if needed == workers else outcome(needed))
     return given | {"workers_needed": needed, "with_workers_needed": with_needed}

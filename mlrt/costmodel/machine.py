@@ -27,6 +27,7 @@ from mlrt.costmodel.native_features import NativeFeatures
 from mlrt.costmodel.native_rates import NativeRates, scaled
 from mlrt.costmodel.python_counts import coldness
 from mlrt.errors import InputError
+from mlrt_ops.core import dtypes
 from mlrt_ops.core.work import DISPATCH_NS
 from mlrt_ops.kernels.matmul import MATMUL
 
@@ -34,6 +35,7 @@ _UNMEASURED_DISPATCH_NS = (DISPATCH_NS * 4, DISPATCH_NS * 8)  # With warm and wi
 _MIN_SQUARED_DISTANCE = 0.1  # Keeps the weight of a sample that matches exactly finite.
 _WEIGHT_EXPONENT = -2.5  # Of the squared distance. It is steep, so the nearest samples dominate.
 _NATIVE_FORMS = ("lone", "taped")  # Of the samples of native code, in a calibration of version 1.
+_TEXT = dtypes.NAMES[dtypes.STRING]
 _MAX_TIME_PER_COMPUTE = 20  # A sample's time is taken as at most this many times its compute.
 
 
@@ -161,7 +163,8 @@ class Machine:
         by inverse distance.
         """
         samples = [s for s in self._samples[features.kernel] if s.load.reference_ns]
-        samples = [s for s in samples if s.load.dtype == features.dtype] or samples
+        numeric = [s for s in samples if s.load.dtype != _TEXT]  # Text is a thousand times slower.
+        samples = [s for s in samples if s.load.dtype == features.dtype] or numeric
         if not samples:
             return 1, 1
         offsets = np.array([_coordinates(s.load) for s in samples]) - _coordinates(features)

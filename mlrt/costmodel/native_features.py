@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -31,12 +31,17 @@ _MAX_STREAMS = 32  # That a hardware prefetcher follows at once.
 _MAPPED_BYTES = 32 << 20  # The C library gets a larger result as new pages, each time.
 
 
+# A reload reads what the plan has written, which the caches have to write back first. No prefetcher
+# follows a strided read or write.
+Kind: TypeAlias = Literal["read", "reload", "write", "strided"]
+
+
 class Transfer(NamedTuple):
     """The bytes of one array that a command moves between the core and the caches."""
 
     bytes: int
     distance: float | None  # None if they were last touched in the plan's previous run.
-    kind: Literal["read", "write", "strided"]  # No prefetcher follows a strided one.
+    kind: Kind
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +55,15 @@ class CommandFeatures:
     share: float  # The part of its work that falls to the busiest thread.
     barriers: float  # Its part of the wait for the helpers at the end of its phase.
     is_shared: bool  # Whether other calls may add their rows to it.
+
+    @property
+    def transfer_family(self) -> str:
+        """The family of its rates for transfers. Weights overlap with work less than rows do."""
+        weights = sum(x.bytes for x in self.transfers if x.kind == "read" and x.distance is None)
+        is_bound = self.counts.family == "gemm" and 2 * weights > sum(
+            x.bytes for x in self.transfers
+        )
+        return "gemm_weights" if is_bound else self.counts.family
 
 
 @attrs.frozen(eq=False)
@@ -138,7 +152,9 @@ def _describe_phase(phase: Phase, memory: _Memory, workers: int) -> Iterator[Com
                 ns, output = actual(command.ns), command.output.buffer
                 events = {event: number * repeats for event, number in events.items()}
                 if output.slot is not None and actual(output.size) >= _MAPPED_BYTES:
-                    events["memory.new_page"] = sum(x.bytes for x in moved if x.kind != "read")
+                    events["memory.new_page"] = sum(
+                        x.bytes for x in moved if x.kind in ("write", "strided")
+                    )
                 barriers = ns / phase_ns if workers > 1 else 0
                 counted = Counts(family, events, depth)
                 yield CommandFeatures(
@@ -202,7 +218,7 @@ class _Memory:
         return nest_bytes + self._last_nest_bytes / 2 if buffer.is_temporary else None
 
 
-def _kind(command: Command, x: Access) -> Literal["read", "write", "strided"]:
+def _kind(command: Command, x: Access) -> Kind:
     is_walked = isinstance(command.microkernel, ElementwiseKernel | TransposeKernel)
     if (
         is_walked
@@ -210,7 +226,7 @@ def _kind(command: Command, x: Access) -> Literal["read", "write", "strided"]:
         and actual(x.columns) > _MAX_STREAMS
     ):
         return "strided"
-    return "write" if x is command.output else "read"
+    return "write" if x is command.output else "reload" if x.buffer.is_temporary else "read"
 
 
 def _identity(buffer: Buffer) -> object:

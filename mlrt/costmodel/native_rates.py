@@ -83,7 +83,7 @@ _USUAL_RATES = {
 }
 _USUAL_RATE = 0.3
 _USUAL_NS_PER_BYTE = (0.004, 0.01, 0.015, 0.03, 0.04, 0.05, 0.06, 0.07, 0.08, 0.09, 0.1)
-_TRANSFER_FACTORS = {"read": 1, "write": 1, "strided": 3}
+_TRANSFER_FACTORS = {"read": 1, "reload": 1, "write": 1, "strided": 3}
 
 
 def usual_rate(name: str) -> float:
@@ -164,7 +164,7 @@ class NativeRates:
     def alone(self, command: CommandFeatures, footprint: float) -> CommandTime:
         if not self._rates:
             return CommandTime(command.estimate_ns, 0)
-        family, events, _ = command.counts
+        family, events = command.transfer_family, command.counts.events
         transfer_ns = self.total(transfer_counts(command, footprint)) * self[f"{family}.transfers"]
         ns = overlapped(self.total(events), transfer_ns, self[f"{family}.overlap"])
         return CommandTime(ns, transfer_ns)

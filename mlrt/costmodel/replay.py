@@ -25,6 +25,7 @@ from mlrt.costmodel.scripts import (
 )
 from mlrt.costmodel.simulated_batches import JoinQueue, PassQueue, Queue
 from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation, Stream
+from mlrt.errors import DeadlockError
 
 _MAX_REPEATS = 256  # Of one batchable step. The rest of a longer loop is replayed as running alone.
 
@@ -45,6 +46,7 @@ class _CallState:
 
     factor: float = 1  # On all the work of its script.
     futures: defaultdict[Future, Future] = attrs.Factory(lambda: defaultdict(Future))
+    streams: list[Stream] = attrs.Factory(list)
     passes_left: int = 0
     is_sharing: bool = False
     trips_owed: float = 0  # The fraction that rounding each step's `repeats` has left over.
@@ -90,7 +92,14 @@ class Replay:
             script = [self._half, Busy(ns)]
         else:
             script = [self._half, *self._workload.script]
-        simulation.start_call(self._play(script, state), ended, self._half)
+        simulation.start_call(self._play_to_end(script, state), ended, self._half)
+
+    def _play_to_end(self, script: Script, state: _CallState) -> Frame:
+        """Play a script, and wait for any stream that it abandoned, which may hold a resource."""
+        yield from self._play(script, state)
+        for stream in state.streams:
+            if not stream.done:
+                yield stream
 
     def _play(self, script: Script, state: _CallState, done: Future | None = None) -> Frame:
         simulation, factor = self.simulation, state.factor
@@ -104,7 +113,8 @@ class Replay:
             elif kind is Fulfil:
                 simulation.fulfil(state.futures[step.future], None)
             elif kind is Spawn:
-                simulation.spawn(self._play(step.script, state, state.futures[step.done]))
+                frame = self._play(step.script, state, state.futures[step.done])
+                state.streams.append(simulation.spawn(frame))
             elif kind is Acquire:
                 yield from self._acquire(step.resource)
             elif kind is Release:
@@ -147,21 +157,25 @@ class Replay:
             state.trips_owed -= turns
             queue = self.queues.get(subject.key) or self._new_queue(step, subject.key)
             for _ in range(turns):
-                yield from queue.take_turn(
-                    step, subject, lambda: self._play(step.alone, self._inner(state, 1))
-                )
+                yield from queue.take_turn(step, subject, lambda: self._play_alone(step, state))
             repeats = max(0, state.trips_owed) if turns == _MAX_REPEATS else 0
             state.trips_owed -= repeats
         if repeats:
-            yield from self._play(step.alone, self._inner(state, repeats))
+            yield from self._play_alone(step, state, repeats)
         if is_pass:
             state.passes_left -= 1
             if state.passes_left <= 0 and state.is_sharing:
                 state.is_sharing, self._calls_sharing = False, self._calls_sharing - 1
 
-    def _inner(self, state: _CallState, repeats: float) -> _CallState:
-        """Return the state for a batchable step's own script, whose futures are its own."""
-        return _CallState(state.factor * repeats, passes_left=0)
+    def finish(self) -> None:
+        """Run until every call has ended. Raises DeadlockError if some never would."""
+        self.simulation.run_until_stopped()
+        if self.in_flight:
+            raise DeadlockError("concurrent calls of this program would wait for one another")
+
+    def _play_alone(self, step: Batchable, state: _CallState, repeats: float = 1) -> Frame:
+        """Play a batchable step's own script, which has futures of its own."""
+        return self._play_to_end(step.alone, _CallState(state.factor * repeats))
 
     def _new_queue(self, step: Batchable, key: Hashable) -> Queue:
         arguments = self.simulation, step, self._start_batch
@@ -173,5 +187,5 @@ class Replay:
 
     def _start_batch(self, step: Batchable, calls: int, on_end: Callable[[], None]) -> Stream:
         script, factor = self._costs.script(step, calls, self.simulation.workers)
-        frame = self._play([self._batch_half, *script], _CallState(factor))
+        frame = self._play_to_end([self._batch_half, *script], _CallState(factor))
         return self.simulation.start_call(frame, on_end, self._batch_half)

@@ -91,10 +91,21 @@ class _Writer:
 
     def __init__(self) -> None:
         self.script: Script = []
+        self.last_step_at = 0.0
         self._open = [self.script]  # The scripts of the `Batchable` steps that it is inside.
         self._scales = [1.0]  # What each of those has taken out of its steps, as `repeats`.
         self._has_slot = False  # Whether it has asked for one since it could last have lost it.
         self._unbroken_ns = 0.0  # Its work since it could last have been preempted.
+
+    def cut(self, waited_ns: float) -> None:
+        """End the script of a stream that has timed out, `waited_ns` into its last step."""
+        steps = self._open[-1]
+        if steps and isinstance(last := steps[-1], Outside):
+            steps[-1] = attrs.evolve(last, ns=min(last.ns, waited_ns))
+        elif steps and isinstance(last, Await) and not last.future.done:
+            del steps[-1]
+        held = [step for step in steps if isinstance(step, Acquire | Release)][-1:]
+        steps += [Release(step.resource) for step in held if isinstance(step, Acquire)]
 
     def add(self, step: object, scale: float) -> None:
         steps, scale = self._open[-1], scale / self._scales[-1]
@@ -164,18 +175,19 @@ class Recorder(Simulation):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._writers: dict[Stream, _Writer] = {}
-        self._timeouts: list[tuple[Attempt, Script, float]] = []
+        self._set: set[Future] = set()
 
     @property
     def script(self) -> Script:
         """The root stream's. A `try_call` times out in it only if it did in this call."""
-        for attempt, timer, ns in self._timeouts:
-            if attempt.done and attempt.value is None:
-                timer[:] = Outside(ns, "a timeout"), Fulfil(attempt)
         return next(iter(self._writers.values())).script
 
     def note(self, event: object) -> None:
-        self._writer(self.stream).add(event, self.stream.scale)
+        if isinstance(event, Await) and event.future.done and event.future not in self._set:
+            return  # It was made with its value.
+        writer = self._writer(self.stream)
+        writer.add(event, self.stream.scale)
+        writer.last_step_at = self.now
 
     def spawn(self, frame: Frame, attempt: Attempt | None = None) -> Stream:
         stream = super().spawn(frame, attempt)
@@ -183,12 +195,22 @@ class Recorder(Simulation):
         return stream
 
     def expire(self, attempt: Attempt, ns: float) -> None:
-        super().expire(attempt, ns)
         timer: Script = []
-        self._timeouts.append((attempt, timer, ns))
+
+        def time_out() -> None:
+            if not attempt.done:
+                self._set.add(attempt)
+                timer.extend([Outside(ns, "a timeout"), Fulfil(attempt)])
+                for stream in attempt.streams:
+                    writer = self._writer(stream)
+                    writer.cut(self.now - writer.last_step_at)
+
         self.note(Spawn(timer, Future()))
+        self.after(ns, time_out)
+        super().expire(attempt, ns)
 
     def fulfil(self, future: Future, value: Any) -> None:
+        self._set.add(future)
         if future is not self.stream:  # The end of a stream is in its `Spawn`.
             self.note(Fulfil(future))
         super().fulfil(future, value)

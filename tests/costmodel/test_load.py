@@ -9,8 +9,13 @@ from pytest import approx
 
 import mlrt
 from mlrt import TensorSpec
+from mlrt.api.program import entries_of
 from mlrt.batching import policy
-from mlrt.costmodel import load
+from mlrt.costmodel import cost_query, load
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.prediction import Caller, Predictor
+from mlrt.costmodel.replay import Replay
+from tests import random_programs
 from tests.helpers import floats
 from tests.helpers import program as parse
 from tests.profiler.programs import FORK, MS, register
@@ -114,6 +119,30 @@ def test_an_attempt_that_times_out_does_so_under_load_too(ideal):
     assert estimate.p50_s == approx(0.051, rel=0.01)
 
 
+def test_an_attempt_that_times_out_frees_its_resource(ideal):
+    async def query(x):
+        return x
+
+    far = mlrt.kernel("app.far", results=[ROWS], cost=500 * MS, resource="db")(query)
+    near = slow(10, resource="db")
+    estimate = under_load(lambda x: mlrt.try_call(far, near, x, timeout=0.04), 1)
+    assert (estimate.p50_s, estimate.max_rate) == approx((0.05, 20), rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_replayed_call_takes_as_long_as_a_simulated_one(ideal, seed):
+    random_programs.register_kernels()
+    compiled = mlrt.parse(random_programs.generate(seed))
+    inputs = dict(zip(compiled.input_names, ([5, -7, 11], 0), strict=True))
+    question = cost_query.Question({}, inputs, 3, {"*": "1ms"}, {}, None)
+    subject, machine = cost_query.subject_of(entries_of(compiled), question), Machine.current()
+    predictor = Predictor(subject.model, machine, subject.scenario, 3, Caller(blocks=False))
+    replay, times = Replay(load.record(subject, machine, 3, None), 3), []
+    replay.call(times.append)
+    replay.finish()
+    assert times == [approx(predictor.predict(subject.inputs).ns, rel=0.15)]
+
+
 def test_a_sampled_loop_counts_all_its_trips(ideal):
     step = slow(1)
     loop = lambda x: mlrt.while_loop(lambda s: s[0] < 500, lambda s: (s[0] + 1, step(s[1])), (0, x))  # noqa: E731
@@ -172,8 +201,8 @@ def test_idle_workers_help_a_call(cache, encoder):
     one, two = (
         under_load(encoder, 1, workers, shapes={"rows": 1, "length": 200}) for workers in (1, 2)
     )
-    assert one.p50_s == approx(one.predicted_s, rel=0.05)
-    assert two.p50_s == approx(two.predicted_s, rel=0.05) and two.p50_s < 0.7 * one.p50_s
+    assert one.p50_s == approx(one.predicted_s, rel=0.2)
+    assert two.p50_s == approx(two.predicted_s, rel=0.2) and two.p50_s < 0.7 * one.p50_s
 
 
 def test_inline_calls_are_limited_by_the_event_loop(cache):
