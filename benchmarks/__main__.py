@@ -29,6 +29,7 @@ ALL = [
     "rematerialisation",
     "training",
     "prediction",
+    "load_prediction",
     "profiling",
 ]
 
