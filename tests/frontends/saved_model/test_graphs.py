@@ -211,3 +211,36 @@ def test_outputs_of_a_keras_layer(saved_models):
     program = mlrt.load(folder, outputs="functional/dense/BiasAdd")
     (logits,) = program(**recorded.inputs).values()
     assert_matches(mlrt.nn.softmax(logits), recorded.outputs["output_0"])
+
+
+def test_sparse_and_ragged_tensors_are_split_into_parts(tmp_path):
+    parts = 'indices_tensor_name: "i:0" values_tensor_name: "x:0" dense_shape_tensor_name: "s:0"'
+    matrix = "dtype: DT_FLOAT tensor_shape { dim { size: -1 } dim { size: -1 } }"
+    components = 'components { name: "d:0" } components { name: "s:0" }'
+    signature = f"""signature_def {{ key: "parts" value {{
+        inputs {{ key: "a" value {{ coo_sparse {{ {parts} }} {matrix} }} }}
+        outputs {{ key: "b" value {{ composite_tensor {{ {components} }} }} }}
+    }} }}"""
+    nodes = [
+        *(node(name, "Placeholder") for name in "is"),
+        constant("zero", "DT_FLOAT", ""),
+        node("d", "SparseToDense", "i", "s", "x", "zero"),
+        node("y", "Neg", "x"),
+    ]
+    program = mlrt.load(write_model(tmp_path, *nodes, extra=signature))["parts"]
+    assert program.input_names == ("a/indices", "a/values", "a/dense_shape")
+    results = {name: x.tolist() for name, x in program([[0, 1]], [7], [1, 2]).items()}
+    assert results == {"b/0": [[0, 7]], "b/1": [1, 2]}
+
+
+def test_a_table_whose_keys_are_not_text(tmp_path):
+    pair = "dim { size: 2 }"
+    nodes = [
+        node("table", "HashTableV2", key_dtype="type: DT_STRING", value_dtype="type: DT_FLOAT"),
+        constant("keys", "DT_STRING", r'string_val: "\377" string_val: "a"', pair),
+        constant("values", "DT_FLOAT", "float_val: 5 float_val: 6", pair),
+        node("init", "LookupTableImportV2", "table", "keys", "values"),
+        node("y", "LookupTableFindV2", "table", "keys", "x"),
+    ]
+    program = mlrt.load(write_model(tmp_path, *nodes, extra=initializer("init")))
+    assert program(X)["y"].tolist() == [5, 6]

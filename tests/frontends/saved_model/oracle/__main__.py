@@ -30,7 +30,7 @@ ARCHIVE = Path(__file__).parents[1] / "models.tar.xz"
 
 def make(name, parent):
     print(name, flush=True)
-    folder = parent / name
+    folder = parent.resolve() / name
     shutil.rmtree(folder, ignore_errors=True)
     rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
     keras_models.reset()

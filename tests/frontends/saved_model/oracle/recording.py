@@ -5,6 +5,9 @@ Each model's folder gets a `calls.npz`, whose keys are "NUMBER|SIGNATURE|in|NAME
 outputs. Strings are stored in hexadecimal, since NumPy would drop their trailing zero bytes.
 """
 
+import contextlib
+import tempfile
+
 import numpy as np
 import tensorflow as tf
 
@@ -25,6 +28,13 @@ def model(small=False):
         return save
 
     return register
+
+
+@contextlib.contextmanager
+def scratch_folder():
+    """Work in an empty folder, so that a model holds only relative paths of its assets."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        yield
 
 
 def floats(*shape):

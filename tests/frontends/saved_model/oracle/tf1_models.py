@@ -1,7 +1,6 @@
 """Models that are built as graphs, in the style of TensorFlow 1."""
 
 import contextlib
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from tests.frontends.saved_model.oracle.recording import (
     floats,
     integers,
     model,
+    scratch_folder,
     strings,
 )
 
@@ -113,11 +113,9 @@ def v1_dynamic_rnn(folder):
 def v1_feature_columns(folder):
     """A wide and deep model, as estimators exported: with a vocabulary file, and partitions."""
     column = tf.feature_column
-    with _graph(), tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "tags.txt").write_bytes("red\r\ngrün\r\nblue\r\n".encode())
-        tags = column.categorical_column_with_vocabulary_file(
-            "tags", f"{scratch}/tags.txt", num_oov_buckets=2
-        )
+    with _graph(), scratch_folder():
+        Path("tags.txt").write_bytes("red\r\ngrün\r\nblue\r\n".encode())
+        tags = column.categorical_column_with_vocabulary_file("tags", "tags.txt", num_oov_buckets=2)
         user = column.categorical_column_with_hash_bucket("user", 200)
         shop = column.categorical_column_with_identity("shop", 5, default_value=0)
         age = column.numeric_column("age", default_value=30.0)

@@ -1,12 +1,17 @@
 """Models that are `tf.Module`s."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from tests.frontends.saved_model.oracle.recording import SERVING, floats, model, strings
+from tests.frontends.saved_model.oracle.recording import (
+    SERVING,
+    floats,
+    model,
+    scratch_folder,
+    strings,
+)
 
 VECTOR = tf.TensorSpec((None,), tf.float32, "x")
 TEXTS = tf.TensorSpec((None,), tf.string, "x")
@@ -58,10 +63,10 @@ def state(folder):
 @model(small=True)
 def tables(folder):
     m, lookup = tf.Module(), tf.lookup
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "prices.csv").write_text("tea,1.5\njam,-2\n")
+    with scratch_folder():
+        Path("prices.csv").write_text("tea,1.5\njam,-2\n")
         columns = lookup.TextFileInitializer(
-            f"{scratch}/prices.csv", tf.string, 0, tf.float32, 1, delimiter=","
+            "prices.csv", tf.string, 0, tf.float32, 1, delimiter=","
         )
         m.prices = lookup.StaticHashTable(columns, 0.25)
         m.mutable = lookup.experimental.MutableHashTable(tf.string, tf.float32, [0.0, -1.0])
