@@ -96,24 +96,25 @@ class PlanCache:
         return MISS  # type: ignore[no-any-return]
 
     def obtain(
-        self, key: object, request: Request, cancel_flag: Any, may_wait: bool = True
+        self, key: object, request: Request, cancel_flag: Any, rank: int | None
     ) -> Generator[Any, None, CompiledRegion | None]:
         """A frame that returns the plan. It patches a template, or makes one in a worker slot.
 
-        With `may_wait`, it waits for any other call that is making a template for the same pattern.
+        It waits for a call of the same `Urgency.rank` that is making a template for the same
+        pattern. A less urgent one may have given way for long. With no `rank`, it never waits.
         """
         # With the process's id, so that the child of a fork waits for no thread of its parent.
-        claim = (os.getpid(), request.family_key)
+        family = (os.getpid(), request.family_key)
+        claim = (family, rank)
         while True:
             if self.patch_ns:
                 yield self.patch_ns
                 if (compiled := self.patch(key, request)) is not MISS:
                     return compiled
             yield HEAVY_NS
-            # From here to the end this frame keeps its slot, so nobody waits for a queued job.
             done = Signal(SAME_PLAN)
             other = self._in_progress.setdefault(claim, done)
-            if other is done or not may_wait:
+            if other is done or rank is None:
                 break
             yield other
         count, log = 0, request.log
@@ -123,7 +124,7 @@ class PlanCache:
                 compiled = yield from (log.planning_frame(planning) if log else planning)
             return compiled
         except (KernelCancelled, GeneratorExit):
-            self._cancellations.put(claim, count := self._cancellations.get(claim, 0) + 1)
+            self._cancellations.put(family, count := self._cancellations.get(family, 0) + 1)
             raise
         finally:
             if other is done:
@@ -139,7 +140,7 @@ class PlanCache:
 
         def plan() -> None:
             with contextlib.suppress(KernelError):  # The next call meets the error too.
-                for _ in self.obtain(key, request, NEVER_CANCELLED, may_wait=False):
+                for _ in self.obtain(key, request, NEVER_CANCELLED, rank=None):
                     pass
             self._cancellations.put((os.getpid(), request.family_key), 0)
 

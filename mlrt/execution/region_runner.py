@@ -187,7 +187,7 @@ class RegionRunner:
         operands = (*inputs, *[cell.value for cell in self._variables])
         key, request = self._key(workers, operands), Request(self.region, workers, operands, log)
         cache = self._sharing_cache if shares else self._cache
-        compiled = _exhaust(cache.obtain(key, request, cancel_flag, may_wait=False))
+        compiled = _exhaust(cache.obtain(key, request, cancel_flag, rank=None))
         if shares and compiled is not None:
             _plan_lockstep(compiled, workers)
         return compiled
@@ -198,7 +198,11 @@ class RegionRunner:
         """A frame that makes the plan for `operands`, which have none."""
         key = self._key((threads := call.threads).size, operands)
         request = Request(self.region, threads.size, operands, call.trace)
-        return (yield from cache.obtain(key, request, threads.cancel_flag))
+        # A call in a kernel's slot must not wait, since the planner may have given it that slot.
+        rank = None
+        if isinstance(call, CallContext) and not call.runs_in_kernel_slot:
+            rank = call.urgency.rank
+        return (yield from cache.obtain(key, request, threads.cancel_flag, rank))
 
     def _patch_inline(
         self, call: Context, budget_ns: float, key: object, operands: Sequence[Any]

@@ -11,7 +11,9 @@ import trio
 import mlrt
 from mlrt.api.runtime import portable_options, with_engine
 from mlrt.execution.context import FREE_THREADED
+from mlrt.plan.native_region import NativeRegion
 from mlrt.runtime.engine import Engine
+from mlrt_ops.core.threads import check_cancelled
 from mlrt_ops.cpu import segments
 from mlrt_ops.cpu.thread_pool import IntraOpPool
 from mlrt_scheduler import pool as pool_module
@@ -185,6 +187,37 @@ async def test_only_so_many_calls_are_suspended_at_once(bulk, monkeypatch):
         scopes[0].cancel()
         assert await future == 1
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("from_a_kernel", [False, True])
+async def test_an_urgent_call_does_not_wait_for_a_plan_whose_maker_gave_way(
+    from_a_kernel, monkeypatch, no_fair_turns, caplog
+):
+    lower, planners, answered = NativeRegion.lower, [], threading.Event()
+
+    def first_is_slow(region, pattern, sizes, env, cancel_flag):
+        planners.append(cancel_flag)
+        while cancel_flag is planners[0] and not answered.wait(0.001):
+            check_cancelled(cancel_flag)
+        return lower(region, pattern, sizes, env, cancel_flag)
+
+    @mlrt.kernel("app.nested", results=[I64])
+    def nested(trips):
+        loop.run_sync(trips, W)
+        return trips
+
+    outer = mlrt.trace(lambda trips, x: nested(trips), I64, W)
+    async with mlrt.open_runtime(1) as runtime, trio.open_nursery() as nursery:
+        loop = mlrt.trace(recur, I64, W).with_options(runtime=runtime)
+        monkeypatch.setattr(NativeRegion, "lower", first_is_slow)
+        nursery.start_soon(loop.run, 300, W)
+        await until(lambda: planners)
+        urgent = outer if from_a_kernel else loop
+        try:
+            await runtime.run(urgent.with_options(priority=1, timeout=20), 300, W)
+        finally:
+            answered.set()
+    assert not caplog.records  # No kernel stalled.
 
 
 def test_ctrl_c_reaches_a_main_thread_that_is_suspended(bulk):
