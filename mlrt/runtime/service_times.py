@@ -64,9 +64,12 @@ class _Correction:
         self.is_measured, self.sampled_at, self.shed_since = False, -math.inf, math.inf
         self.restart(1.0)
 
-    def restart(self, factor: float) -> None:
-        """Forget the samples, so that the next one replaces `factor` if it is lower."""
-        self.factor, self.samples = factor, deque([factor], _SAMPLES)
+    def restart(self, factor: float, discount: float = 1) -> None:
+        """Forget the samples, so that the next one replaces `factor` if it is lower.
+
+        `discount` applies only until then.
+        """
+        self.factor, self.samples = factor * discount, deque([factor], _SAMPLES)
 
 
 class ServiceTime(NamedTuple):
@@ -121,7 +124,7 @@ class ServiceTimes:
         self._corrections: dict[_Class, _Correction] = {}  # Classes are logarithms, and so few.
 
     def predict(self, arguments: Sequence[Any], others: int = 0) -> ServiceTime:
-        """Predict a call that is made while `others` of this function have not ended."""
+        """Predict a call that may share a batch with so many `others`, if the function batches."""
         sizes = {
             name: arguments[position].shape[axis]
             for name, (position, axis) in self._size_sources.items()
@@ -137,25 +140,25 @@ class ServiceTimes:
             correction = _Correction(nominal_s, self._declared_kernel_times.copy())
             self._corrections[key] = correction
         if not correction.is_measured:
-            correction.restart(self._guess_factor(key, nominal_s))
+            correction.restart(*self._guess(key, nominal_s))
         return ServiceTime(nominal_s, correction)
 
-    def _guess_factor(self, key: _Class, nominal_s: float) -> float:
-        """Return a factor for a class that was never measured, from the nearest that was."""
+    def _guess(self, key: _Class, nominal_s: float) -> tuple[float, float]:
+        """Return a factor and a discount for a class, from the nearest that has been measured."""
         nearest = min(
             (other for other, correction in self._corrections.items() if correction.is_measured),
             key=lambda other: (abs(other.size - key.size), abs(other.company - key.company)),
             default=None,
         )
         if nearest is None:
-            return _SHARE_IN_MORE_COMPANY**key.company
+            return 1, _SHARE_IN_MORE_COMPANY**key.company
         known = self._corrections[nearest]
         factor = known.factor
         if key.size < nearest.size:
             # The work that the polynomial missed there may well shrink with the inputs.
             size_ratio: float = 2 ** ((key.size - nearest.size) / _CLASSES_PER_OCTAVE)
             factor = min(factor, max(1, factor * known.nominal_s * size_ratio / nominal_s))
-        return factor * _SHARE_IN_MORE_COMPANY ** max(0, key.company - nearest.company)
+        return factor, _SHARE_IN_MORE_COMPANY ** max(0, key.company - nearest.company)
 
 
 def _size_class(argument: Any) -> int:

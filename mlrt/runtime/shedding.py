@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import math
 import threading
 import weakref
 from collections import defaultdict
@@ -33,6 +34,9 @@ _MIN_MARGIN, _MAX_MARGIN = 1.05, 2.0
 _MARGIN_STEP_UP, _MARGIN_STEP_DOWN = 0.04, 0.002
 # A queued call is dropped if it has less time left than this share of its predicted work.
 _HOPELESS_SHARE = 0.8
+# For this long after a call is late, a burst is not counted on to share its cost. That guess may be
+# why, and late calls do not get measured.
+_CAUTION_S = 10.0
 _MAX_SCANNED = 256  # Of the calls ahead. Any more are taken to be like the last of these.
 
 
@@ -61,7 +65,7 @@ class _Function:
 
     def __init__(self, entry: Entry) -> None:
         self.name, self.times, self.margin = entry.name, ServiceTimes(entry), _MIN_MARGIN
-        self.live_calls = 0
+        self.live_calls, self.late_at = 0, -math.inf
         # An `OverloadedError` means that the call has done nothing, so that it can be made again.
         self.may_drop_late = not (entry.effects.impure or entry.effects.ordering_keys)
 
@@ -89,7 +93,7 @@ class Shedder:
         function = self._functions.get(key) or self._functions.setdefault(key, _Function(entry))
         running = self._pool.running_jobs() if timeout is not None else ()
         with self._lock:
-            service = function.times.predict(arguments, function.live_calls)
+            service = function.times.predict(arguments, self._company(function))
             order = (call.urgency, call.seniority, id(call))
             ticket = Ticket(self, call, function, service, timeout, order)
             position = bisect.bisect(self._tickets, order, key=_order)
@@ -120,6 +124,8 @@ class Shedder:
         with self._lock:
             del self._tickets[bisect.bisect_left(self._tickets, ticket.order, key=_order)]
             function.live_calls -= 1
+            if now > call.urgency.deadline:
+                function.late_at = now
             # A call that was cut short shows only that it needs at least what it had.
             if call.succeeded or call.service_s > ticket.service.seconds:
                 ticket.service.record(call.service_s, now)
@@ -127,6 +133,15 @@ class Shedder:
                 function.margin = min(_MAX_MARGIN, function.margin + _MARGIN_STEP_UP)
             elif call.succeeded:
                 function.margin = max(_MIN_MARGIN, function.margin - _MARGIN_STEP_DOWN)
+
+    def _company(self, function: _Function) -> int:
+        """Return the size of the burst that a new call joins, if that has found a worker free.
+
+        Calls that queue for busy workers are priced as those before them were measured.
+        """
+        if self._pool.busy >= self._pool.size or perf_counter() < function.late_at + _CAUTION_S:
+            return 0
+        return function.live_calls
 
     def _forecast(
         self, ticket: Ticket, position: int, running: Sequence[RunningJob]

@@ -196,11 +196,23 @@ async def test_a_burst_of_a_batched_program_is_not_priced_as_calls_that_run_alon
     assert desk.log == [list(range(1, 31))]
 
 
+async def test_after_a_late_call_a_burst_is_not_counted_on_to_share_its_cost():
+    program = batched_desk(Desk(), cost=MINUTE * 1e9)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        with pytest.raises(mlrt.DeadlineError):
+            await runtime.run(program.with_options(timeout=0), [1])
+        with pytest.raises(mlrt.OverloadedError):
+            for number in range(1, 4):
+                runtime.start(program.with_options(timeout=3 * MINUTE), [number])
+
+
 def test_batches_that_prove_to_save_nothing_are_priced_in_full():
     times, row = ServiceTimes(batched_desk(Desk())._entry), [np.ones(1, int)]
-    for others in range(32):
-        times.predict(row, others).record(1, now=0)
-    assert times.predict(row, 20).seconds == pytest.approx(1)
+    for _ in range(2):
+        times.predict(row).record(1, now=0)
+    assert times.predict(row, 3).seconds < 0.1
+    times.predict(row, 3).record(1, now=0)
+    assert times.predict(row, 3).seconds == pytest.approx(1)
 
 
 def test_a_new_size_is_guessed_from_the_nearest_and_in_proportion_if_it_is_smaller():
