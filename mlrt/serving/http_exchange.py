@@ -124,7 +124,10 @@ class Exchange:
 
     async def begin(self, status: int, headers: Headers) -> None:
         self.has_responded = True
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        try:
+            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        except OSError:  # Which is how some servers say that the client has left.
+            raise _disconnect_error() from None
 
     async def write(self, pieces: Sequence[bytes], is_last: bool) -> None:
         """Send `pieces` in chunks, so that the server copies little for a slow reader."""
@@ -140,7 +143,12 @@ class Exchange:
         await self._send_chunk(b"".join(pieces[start:]), is_last)
 
     async def _send_chunk(self, chunk: bytes, is_last: bool) -> None:
-        await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
+        try:
+            await self._send(
+                {"type": "http.response.body", "body": chunk, "more_body": not is_last}
+            )
+        except OSError:
+            raise _disconnect_error() from None
 
     async def refuse(self, error: RequestError, headers: Headers) -> None:
         """Answer with `error`, and deal with what is unread of the body.

@@ -133,13 +133,19 @@ def encode_response(
         head["id"] = response.id
     if response.is_final is not None:
         head["parameters"] = {protocol.FINAL_PARAMETER: response.is_final}
+    if not any(binary.values()) and size.is_small:
+        head["outputs"] = [
+            {**_describe(name, array), "data": tensors.to_list(array)}
+            for name, array in response.tensors.items()
+        ]
+        size.check(len(whole := json_text.dumps(head)))
+        return [whole], None
     # Objects are written without their last brace, so that the pieces of their arrays can follow.
     text = [json_text.dumps(head)[:-1], b',"outputs":[']
     blocks: list[bytes] = []
     has_binary = False
     for index, (name, array) in enumerate(response.tensors.items()):
-        tensor = {"name": name, "datatype": protocol.datatype_of(name, array), "shape": array.shape}
-        text.append(b"," * bool(index) + json_text.dumps(tensor)[:-1])
+        text.append(b"," * bool(index) + json_text.dumps(_describe(name, array))[:-1])
         if binary.get(name):
             pieces = yield from size.collect(tensors.to_bytes(array))
             text.append(b',"parameters":{"binary_data_size":%d}}' % sum(map(len, pieces)))
@@ -149,3 +155,7 @@ def encode_response(
             text += [b',"data":[', *(yield from size.collect(tensors.to_json(array))), b"]}"]
     text.append(b"]}")
     return text + blocks, sum(map(len, text)) if has_binary else None
+
+
+def _describe(name: str, array: Array) -> dict[str, Any]:
+    return {"name": name, "datatype": protocol.datatype_of(name, array), "shape": array.shape}

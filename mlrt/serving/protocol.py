@@ -117,22 +117,30 @@ def item_tensors(item: Any) -> dict[str, Array]:
 
 
 class ResponseSize:
-    """Counts a response's bytes as they are encoded, and refuses it once it is over `limit`."""
+    """Counts a response's bytes as they are encoded, and refuses it once it is over `limit`.
+
+    Attributes:
+        is_small: Whether one step can encode it all. Strings may be of any length.
+    """
 
     def __init__(self, response: InferenceResponse, limit: int) -> None:
         self.bytes, self._limit = 0, limit
-        # No encoding takes less than a byte for each element, so this saves useless work.
-        self._check(sum([array.size for array in response.tensors.values()]))
+        elements, has_strings = 0, False
+        for array in response.tensors.values():
+            elements += array.size
+            has_strings |= array.dtype.hasobject
+        self.is_small = elements <= tensors.STEP_ELEMENTS and not has_strings
+        self.check(elements)  # No encoding takes less than a byte for each.
 
     def collect(self, pieces: Iterator[bytes]) -> Steps[list[bytes]]:
         collected = []
         for piece in pieces:
             collected.append(piece)
             self.bytes += len(piece)
-            self._check(self.bytes)
+            self.check(self.bytes)
             yield
         return collected
 
-    def _check(self, size: int) -> None:
+    def check(self, size: int) -> None:
         if size > self._limit:
             raise RequestError(413, f"the response is over the limit of {self._limit} bytes")

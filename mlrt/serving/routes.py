@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ from mlrt.serving.protocol import InferenceRequest, InferenceResponse
 from mlrt.serving.service import Service, no_model_control_error
 
 _EXCHANGE = "mlrt.exchange"  # The key of the `Exchange` in an ASGI scope.
+# The usual request skips the router, which would be a twentieth of a small one's cost.
+_INFER_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)/infer")
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -78,8 +81,10 @@ class Routes:
         # With an "app", the router raises its errors. An outer app's parameters are not ours.
         scope = exchange.scope = {"app": self, **scope, _EXCHANGE: exchange, "path_params": {}}
         try:
-            await self._router(scope, receive, send)
-            return
+            if scope["method"] == "POST" and (match := _INFER_PATH.fullmatch(scope["path"])):
+                scope["path_params"] = match.groupdict()
+                return await self._infer(exchange)
+            return await self._router(scope, receive, send)
         except HTTPException as error:
             refusal = RequestError(error.status_code, error.detail)
             headers = Headers(error.headers).raw
@@ -91,7 +96,7 @@ class Routes:
             self._watch.discard(exchange)
             del scope[_EXCHANGE]  # Or the two would be a cycle, left to the garbage collector.
         await self._service.pacer.turn()  # So that health checks overtake a burst's refusals too.
-        with contextlib.suppress(OSError):  # Which some servers raise once the client has left.
+        with contextlib.suppress(RequestError):  # The client has left.
             if exchange.has_responded:
                 await exchange.write([b"data: ", error_body(refusal), b"\n\n"], is_last=True)
             else:

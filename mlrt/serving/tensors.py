@@ -62,7 +62,7 @@ def from_json(data: Any, dtype: DType, shape: tuple[int, ...]) -> Steps[Array]:
     if data and type(data[0]) is list:
         data = [data]
         for size in shape:
-            if not all(type(row) is list and len(row) == size for row in data):
+            if set(map(type, data)) - {list} or set(map(len, data)) - {size}:
                 raise json_text.not_nested_error(shape)
             data = list(itertools.chain.from_iterable(data))
     return from_elements([data], len(data), dtype, shape)
@@ -151,6 +151,10 @@ def _decode_strings(data: memoryview, any_bytes: bool) -> Iterator[list[str]]:
         yield strings
 
 
+def to_list(array: Array) -> Any:
+    return dtypes.widen(array).ravel().tolist()
+
+
 def to_json(array: Array) -> Iterator[bytes]:
     """Yield the pieces of a flat JSON array's text, without its brackets."""
     flat = array.reshape(-1)
@@ -158,7 +162,7 @@ def to_json(array: Array) -> Iterator[bytes]:
         pieces = _runs_of_strings(flat)
     else:
         starts = range(0, flat.size, STEP_ELEMENTS)
-        pieces = (dtypes.widen(flat[start : start + STEP_ELEMENTS]).tolist() for start in starts)
+        pieces = (to_list(flat[start : start + STEP_ELEMENTS]) for start in starts)
     for index, items in enumerate(pieces):
         yield b"," * bool(index) + json_text.dumps(items)[1:-1]
 

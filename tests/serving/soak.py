@@ -248,7 +248,8 @@ def main():
     print(f"median latency: {run.before * 1e3:.1f} ms before, {run.after * 1e3:.1f} ms after")
     print("memory after each new version, in MB:", *(f"{size:.0f}" for size in run.memory))
     assert run.outcomes["HTTP good: 503"] and run.outcomes["gRPC good: 503"], "no overload"
-    assert run.memory[-1] - run.memory[3] < _MOST_GROWTH_MB, "memory grew"
+    growth = statistics.median(run.memory[-5:]) - statistics.median(run.memory[:5])
+    assert growth < _MOST_GROWTH_MB, "memory grew"
     assert run.after < run.before * _MOST_SLOWDOWN, "latency did not return to normal"
 
 

@@ -254,7 +254,7 @@ async def test_a_client_that_does_not_read_cannot_hold_up_the_drain(monkeypatch)
 
 @under_asyncio
 async def test_a_connection_that_breaks_the_http_layer_harms_no_other():
-    upgrade = {"connection": "upgrade, close"}
+    upgrade = {"connection": "upgrade"}
     messages = [
         (b"200", wire.message(INFER, GOOD, upgrade | {"upgrade": "h2c", "http2-settings": "A"})),
         (b"200", wire.message("/v2", None, upgrade | {"upgrade": "websocket"})),
@@ -266,7 +266,7 @@ async def test_a_connection_that_breaks_the_http_layer_harms_no_other():
         for status, message in messages:
             async with await wire.connect(service.port) as stream:
                 stream.send(message)
-                assert (await stream.reader.read()).split()[1] == status
+                assert (await stream.reader.readline()).split()[1] == status
         service.go.set()
         assert (await waiting.response())[0] == 200
 
