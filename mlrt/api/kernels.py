@@ -13,13 +13,14 @@ from typing import Any, Literal, TypeVar, cast
 import numpy as np
 
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.api.untraced_kernels import call_untraced, value_of
+from mlrt.api.untraced_kernels import call_untraced
 from mlrt.errors import ProgramError
 from mlrt.ir import registry
 from mlrt.ir.kernel_errors import KernelRaised
 from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import RECORDER
-from mlrt.values.call_sites import use_of_result
+from mlrt.values.call_sites import CallSite
+from mlrt.values.lazy_coroutine import value_of
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.gradient_rule import CustomVJP
@@ -154,9 +155,10 @@ class _KernelFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = RECORDER.get()
         if recorder is None:
-            invoke = functools.partial(self.__wrapped__, *map(value_of, args), **kwargs)
+            named = {name: value_of(x) for name, x in kwargs.items()}
+            invoke = functools.partial(self.__wrapped__, *map(value_of, args), **named)
             check = functools.partial(_check_results, self._declared)
-            return call_untraced(self._definition, invoke, check, use_of_result())
+            return call_untraced(self._definition, invoke, check, CallSite.of_caller())
         if kwargs:
             try:
                 bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import operator
-import types
-from collections.abc import Callable, Coroutine, Generator, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from mlrt.errors import DeadlineError, Error
 from mlrt.execution.context import CallContext
 from mlrt.runtime import untraced_deadline
 from mlrt.runtime.engine import default_engine
 from mlrt.values import call_sites
+from mlrt.values.call_sites import CallSite
+from mlrt.values.lazy_coroutine import AnyCoroutine, LazyCoroutine
 from mlrt_ops.core.kernel import Kernel
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.call import Expired
@@ -31,120 +30,47 @@ from mlrt_scheduler.tasks import Task
 
 # Checks and converts what a kernel's function returned, and gives the tuple of its results.
 ResultChecker = Callable[[Any], Sequence[Any]]
-_UNSET: Any = object()
-_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
-_BITWISE = ("and", "or", "xor", "lshift", "rshift")
-_COMPARISONS = ("lt", "le", "eq", "ne", "gt", "ge")
 
 
-def call_untraced(kernel: Kernel, invoke: Callable[[], Any], check: ResultChecker, use: str) -> Any:
-    """Call a kernel's function by `invoke`. `use` is from `call_sites.use_of_result`."""
-    waits_on = kernel.effects.waits_on
+def call_untraced(
+    kernel: Kernel, invoke: Callable[[], Any], check: ResultChecker, site: CallSite
+) -> Any:
+    """Call a kernel's function by `invoke`, and give the caller what its code at `site` expects."""
+    waits_on, use = kernel.effects.waits_on, site.use_of_result()
     if waits_on in ("trio", "asyncio"):
         coroutine = KernelCoroutine(kernel, invoke(), check)
         if use == call_sites.AWAITED:
             return coroutine.run_on_its_loop()
-        return coroutine.value() if use == call_sites.DISCARDED else coroutine
+        is_discarded = use == call_sites.DISCARDED and not site.calls_a_routine()
+        return coroutine.value() if is_discarded else coroutine
     if waits_on == "thread" and untraced_deadline.time_left() is not None:
         result = _run_blocking(kernel, invoke)  # On a thread, so that it can be abandoned.
     else:
         result = invoke()
-    is_awaited = use == call_sites.AWAITED and not hasattr(result, "__await__")
-    return call_sites.ready(result) if is_awaited else result
+    if use != call_sites.AWAITED or inspect.isawaitable(result) or site.calls_a_routine():
+        return result
+    return call_sites.ready(result)
 
 
-class KernelCoroutine(Coroutine[Any, Any, Any]):
-    """The coroutine of an async kernel, which also stands for the kernel's results.
+class KernelCoroutine(LazyCoroutine):
+    """The coroutine of an async kernel. If it is not awaited, it runs where a program would."""
 
-    An event loop runs it as any other. If it is used as an array or unpacked instead, it runs
-    then, and this thread waits for it.
-    """
+    def __init__(self, kernel: Kernel, coroutine: AnyCoroutine, check: ResultChecker) -> None:
+        def run(coroutine: AnyCoroutine) -> Any:
+            results = check(_run_blocking(kernel, lambda: coroutine))
+            return results[0] if len(results) == 1 else tuple(results) or None
 
-    def __init__(
-        self, kernel: Kernel, coroutine: Coroutine[Any, Any, Any], check: ResultChecker
-    ) -> None:
-        self._kernel, self._coroutine, self._check, self._value = kernel, coroutine, check, _UNSET
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return types.CoroutineType  # For `inspect.iscoroutine`.
-
-    def send(self, value: Any, /) -> Any:
-        return self._coroutine.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._coroutine.throw(*error)
-
-    def close(self) -> None:
-        self._coroutine.close()
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        if self._value is not _UNSET:
-            return call_sites.ready(self._value).__await__()
-        return self._coroutine.__await__()
+        super().__init__(kernel.name, coroutine, run)
+        self._kernel = kernel
 
     async def run_on_its_loop(self) -> Any:
-        """Await the kernel: here if the running loop is of its kind, or else in the background."""
-        host = hosts.current()
-        if self._value is not _UNSET or running_library() == self._kernel.effects.waits_on:
+        """Await the kernel: here, or in the background if the running loop is of the other kind."""
+        if self.has_value() or running_library() in (None, self._kernel.effects.waits_on):
             return await self
-        call = _begin(self._kernel, lambda: self._coroutine)
+        host, call = hosts.current(), _begin(self._kernel, lambda: self._coroutine)
         with contextlib.closing(self):  # It may be cancelled before it starts.
             await host.protect(host.run, call, None)
         return _outcome(self._kernel, call)
-
-    def value(self) -> Any:
-        """The kernel's results as traced code gets them, for which this thread may have to wait."""
-        if self._value is _UNSET:
-            with contextlib.closing(self):
-                returned = _run_blocking(self._kernel, lambda: self._coroutine)
-            results = self._check(returned)
-            self._value = results[0] if len(results) == 1 else tuple(results) or None
-        return self._value
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.array(self.value(), dtype, copy=copy)
-
-    def __getattr__(self, name: str) -> Any:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            return getattr(self.value(), name)
-        if name.startswith("cr_") or name in ("__name__", "__qualname__"):
-            return getattr(self._coroutine, name)
-        raise AttributeError(f"a call of {self._kernel.name} has no attribute {name!r}")
-
-    def __bool__(self) -> bool:
-        return True  # As for any coroutine. Otherwise `__len__` would run it.
-
-    __hash__ = object.__hash__
-
-    def __repr__(self) -> str:
-        if self._value is _UNSET:
-            return f"<a call of {self._kernel.name}, which runs when it is awaited or used>"
-        return repr(self._value)
-
-
-def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -> None:
-    """Give `KernelCoroutine` a special method that applies `function` to its value."""
-
-    def method(self: KernelCoroutine, *others: Any) -> Any:
-        operands = [self.value(), *map(value_of, others)]
-        return function(*(reversed(operands) if reflected else operands))
-
-    setattr(KernelCoroutine, name, method)
-
-
-for _name in (*_ARITHMETIC, *_BITWISE):
-    _forward(f"__{_name}__", getattr(operator, f"__{_name}__"))
-    _forward(f"__r{_name}__", getattr(operator, f"__{_name}__"), reflected=True)
-for _name in (*_COMPARISONS, "neg", "pos", "abs", "invert", "index", "getitem", "setitem"):
-    _forward(f"__{_name}__", getattr(operator, _name))
-for _builtin in (iter, len, int, float):
-    _forward(f"__{_builtin.__name__}__", _builtin)
-
-
-def value_of(x: Any) -> Any:
-    """The value of a `KernelCoroutine`, or else `x` itself."""
-    return x.value() if type(x) is KernelCoroutine else x
 
 
 def running_library() -> str | None:

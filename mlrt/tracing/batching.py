@@ -70,7 +70,7 @@ def batch_function(
     """
     attributes = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
     if ACTIVE.get() is None:
-        return untraced.run(use_of_result(), untraced.call, function, operands)
+        return untraced.call_branch(use_of_result(), function, operands)
     outer = current()
     scope = outer.inner()
     arguments, inputs = _batched_arguments(scope, function, operands)

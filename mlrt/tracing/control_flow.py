@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api.untraced_kernels import value_of
 from mlrt.api.variables import Variable
 from mlrt.errors import InputError
 from mlrt.ir import control
@@ -38,6 +37,7 @@ from mlrt.tracing.tracer import (
 from mlrt.tracing.user_functions import invoke, invoke_inner, lift
 from mlrt.values import pytrees
 from mlrt.values.call_sites import use_of_result
+from mlrt.values.lazy_coroutine import value_of
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.types import RuleError, TensorType, Type
 
@@ -158,7 +158,7 @@ def _is_traced(x: Any) -> bool:
 def _call_directly(function: Callable[..., Any], operands: Sequence[Any], use: str) -> Any:
     """Call a branch that Python has chosen. In a trace, its ops go to the active scope."""
     if ACTIVE.get() is None:
-        return untraced.run(use, untraced.call, function, operands)
+        return untraced.call_branch(use, function, operands)
     return invoke(function, *operands)
 
 

@@ -1,8 +1,8 @@
 """The control-flow helpers as plain Python, for a function whose decorator has been removed.
 
 The user's functions run on the calling thread and in order, so that a debugger can step into them.
-As in traced code, they may be `async def`, and a helper may be awaited or not. So each helper is
-a coroutine that gets a `Caller`, and `run` either hands it to the `await` or runs it to its end.
+As in traced code, they may be `async def`, and a helper may be awaited or not. So a helper that
+needs their results is a coroutine, which `run` either hands to the `await` or runs to its end.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 import bdb
 import contextvars
 import inspect
+import types
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
@@ -17,13 +18,34 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mlrt.api.lists import TensorList
-from mlrt.api.untraced_kernels import KernelCoroutine, running_library, value_of
+from mlrt.api.untraced_kernels import KernelCoroutine, running_library
 from mlrt.errors import DeadlineError, InputError
 from mlrt.runtime import engine, untraced_deadline
 from mlrt.values import call_sites, pytrees
+from mlrt.values.lazy_coroutine import LazyCoroutine, value_of
 
 Caller: TypeAlias = Callable[..., Awaitable[Any]]  # Calls a user's function on some operands.
 Helper: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]  # Takes a `Caller` first.
+
+
+def call_branch(use: str, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Call the one function of a helper such as `cond`, and pass on what it returns.
+
+    A coroutine stays one, since the caller may await it later, or make a task of it.
+    """
+    result = function(*operands)
+    if use == call_sites.AWAITED:
+        if isinstance(result, KernelCoroutine):
+            return result.run_on_its_loop()
+        return result if inspect.isawaitable(result) else call_sites.ready(result)
+    if type(result) is types.CoroutineType:
+        result = LazyCoroutine(result.__qualname__, result, _finish)
+    return value_of(result) if use == call_sites.DISCARDED else result
+
+
+def call_to_end(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Call `function`, and run any coroutines that it returns."""
+    return _finish(function(*operands))
 
 
 def run(use: str, helper: Helper, *arguments: Any) -> Any:
@@ -34,14 +56,24 @@ def run(use: str, helper: Helper, *arguments: Any) -> Any:
         helper(_call_blocking, *arguments).send(None)
     except StopIteration as finished:
         return finished.value
+    except RuntimeError as error:
+        # Python replaces a `StopIteration` that leaves a coroutine. The user's is not in one.
+        stop = error.__cause__
+        origin = stop.__traceback__ if isinstance(stop, StopIteration) else None
+        if stop and origin and origin.tb_frame.f_code is _call_blocking.__code__:
+            raise stop from None
+        raise
     raise AssertionError("`_call_blocking` never suspends")
 
 
 async def _call_blocking(function: Callable[..., Any], *operands: Any) -> Any:
-    result = function(*operands)
-    if not isinstance(result, KernelCoroutine) and inspect.iscoroutine(result):
+    return call_to_end(function, operands)
+
+
+def _finish(result: Any) -> Any:
+    if type(result) is types.CoroutineType:
         result = _run_on_new_loop(result)
-    return _with_kernel_values(result)
+    return _with_values(result)
 
 
 async def _call_awaiting(function: Callable[..., Any], *operands: Any) -> Any:
@@ -50,13 +82,13 @@ async def _call_awaiting(function: Callable[..., Any], *operands: Any) -> Any:
         if isinstance(result, KernelCoroutine):
             result = result.run_on_its_loop()
         result = await _in_time(result)
-    return _with_kernel_values(result)
+    return _with_values(result)
 
 
-def _with_kernel_values(tree: Any) -> Any:
-    """Run the async kernels whose coroutines are in `tree`, and put their results in its place."""
+def _with_values(tree: Any) -> Any:
+    """Replace each `LazyCoroutine` in `tree` with its result."""
     leaves, structure = pytrees.flatten(tree)
-    if KernelCoroutine not in map(type, leaves):
+    if {LazyCoroutine, KernelCoroutine}.isdisjoint(map(type, leaves)):
         return tree
     return pytrees.build(structure, iter([value_of(leaf) for leaf in leaves]))
 
@@ -103,10 +135,6 @@ async def _in_time(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 class _TimedOut(DeadlineError):
     """A timeout that ran out by an event loop's clock, which may not be the real one."""
-
-
-async def call(caller: Caller, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    return await caller(function, *operands)
 
 
 async def try_call(

@@ -18,10 +18,10 @@ from typing import Any
 
 from mlrt.api import futures
 from mlrt.api.futures import Future, Promise
-from mlrt.api.untraced_kernels import value_of
 from mlrt.errors import Error, InputError
 from mlrt.tracing import untraced
 from mlrt.values import conversion, pytrees
+from mlrt.values.lazy_coroutine import value_of
 from mlrt_ops.core.types import RuleError, Type
 from mlrt_scheduler.futures import Signal
 
@@ -63,7 +63,7 @@ def spawn(function: Callable[..., Any], operands: Sequence[Any]) -> Future:
     result, future = promise(None) if on_thread else futures.promise()
 
     def run() -> None:
-        result.set(untraced.run("", untraced.call, function, operands))
+        result.set(untraced.call_to_end(function, operands))
 
     def run_on_thread() -> None:
         try:

@@ -78,10 +78,10 @@ def test_a_plain_function_uses_async_kernels_without_awaiting_them(kernels):
             "methods": doubled.sum() + np.tanh(doubled) * three + doubled.shape[0],
             "program": program(kernels.on_trio(x))["y"],
             "rows": rows,
-            "branch": mlrt.cond(x[0] > 0, kernels.on_trio, np.abs, x),
-            "case": mlrt.case(x.argmin(), [kernels.on_trio, np.abs], x),
+            "branch": mlrt.cond(x[0] > 0, kernels.on_trio, np.abs, x) + 0,
+            "case": mlrt.case(x.argmin(), [kernels.on_trio, np.abs], x) + 0,
             "loop": mlrt.while_loop(lambda s: s.max() < 50, kernels.on_trio, doubled),
-            "batch": mlrt.batch_function(kernels.on_trio, x, assume_independent=True),
+            "batch": mlrt.batch_function(kernels.on_trio, x, assume_independent=True) + 0,
             "stream": mlrt.spawn(kernels.on_asyncio, x).result(),
             "tried": mlrt.try_call(lambda: {"y": kernels.on_trio(x)}, {"y": x}),
         }
@@ -110,7 +110,7 @@ def test_an_async_function_awaits_whatever_traced_code_may(kernels, library):
             mlrt.try_call(step, x, x, timeout=60),
             await mlrt.try_call(kernels.fail, step, x),
             await mlrt.cond(x[0] > 0, np.abs, step, x),
-            mlrt.cond(x[0] < 0, np.abs, step, x),
+            mlrt.cond(x[0] < 0, np.abs, step, x) + 0,
             await mlrt.map(step, np.stack([x, x])),
             await mlrt.while_loop(is_small, step, x * 2),
             kernels.on_trio(x) + 0,
@@ -127,6 +127,57 @@ def test_an_async_kernel_still_gives_a_coroutine_for_any_event_loop(kernels):
     assert inspect.iscoroutine(coroutine := kernels.on_asyncio(V))
     assert asyncio.run(coroutine)[1] == asyncio.run(gather())[0][1] == 3
     assert trio.run(kernels.on_trio, V).tolist() == [2, 4, 6]
+
+
+def test_a_helper_passes_on_whatever_awaitable_its_function_gives(kernels):
+    program = mlrt.trace(lambda x: {"y": x + 1}, VECTOR)
+
+    async def step(x):
+        await asyncio.sleep(0)
+        return x + 1
+
+    async def main():
+        later = mlrt.cond(True, step, None, V)
+        return [
+            *await asyncio.gather(later, mlrt.case(0, [step], V)),
+            *await asyncio.gather(*mlrt.cond(True, lambda: [step(V), step(V)], None)),
+            (await asyncio.wait_for(mlrt.batch_function(program.run, V), 60))["y"],
+            await mlrt.cond(True, lambda: asyncio.create_task(step(V)), None),
+        ]
+
+    assert_alike(asyncio.run(main()), [V + 1] * 6)
+    assert list(mlrt.cond(True, program.run, None, V).keys()) == ["y"]
+    mlrt.cond(True, kernels.note, None, V)
+    assert kernels.log == [V.tolist()]
+
+
+def test_a_kernel_that_c_code_calls_gives_what_its_function_does(kernels):
+    async def total(*terms):
+        return sum(terms)
+
+    async def main():
+        calls = []
+        calls.extend(map(kernels.on_asyncio, [V, V * 2, V * 3]))
+        calls.remove(last := calls[2])
+        results = await asyncio.gather(*calls, last)
+        return [x for x, _ in results], await total(*map(kernels.plain, [V, V]))
+
+    assert_alike(asyncio.run(main()), ([-V, -2 * V, -3 * V], 2 * V + 2))
+    assert (kernels.on_trio(V) == kernels.on_trio(V)).all()
+
+
+def test_a_kernel_can_be_awaited_with_no_event_loop(kernels):
+    async def main():
+        await kernels.note(V)
+
+    with pytest.raises(StopIteration):
+        main().send(None)
+    assert kernels.log == [V.tolist()]
+
+
+def test_a_loops_body_may_raise_stop_iteration():
+    with pytest.raises(StopIteration):
+        mlrt.while_loop(lambda state: True, lambda state: next(iter(())), 0)
 
 
 def test_a_kernel_that_is_used_twice_runs_once_and_its_results_are_checked():
