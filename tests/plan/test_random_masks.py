@@ -103,7 +103,7 @@ def run_skipping(plan, inputs, sizes):
         return [values[x] for x in region.outputs]
         yield
 
-    frame = mask_runner._run_groups(plan, plan.select(inputs, sizes), sizes, run_body)
+    frame = mask_runner._run_groups(plan, plan.select(inputs, sizes), sizes, run_body, None)
     try:
         while True:
             next(frame)
