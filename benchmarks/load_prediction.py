@@ -19,7 +19,7 @@ from benchmarks import harness
 from benchmarks.prediction import floats, fresh_calibration, layers
 
 LOADS = (0.4, 0.75)
-TURN_S, TURNS = 2.0, 3  # For each load. The cases take turns, since the machine's speed drifts.
+TURN_S, TURNS = 2.5, 3  # For each load. The cases take turns, since the machine's speed drifts.
 CAPACITY_S = 0.6
 
 
@@ -49,6 +49,17 @@ def cases() -> Iterator[Case]:
     x = floats(32, 1024)
     pipeline = mlrt.trace(lambda x: layers(fetch(layers(x, weights[:2])), weights[2:]), x)
     yield Case("layers around a lookup", pipeline, {"x": x}, 2, 32)
+    rows = mlrt.TensorSpec(("rows", 4), "float32")
+
+    # Its time does not depend on the machine, so these errors are those of the queueing alone.
+    @mlrt.kernel("bench.sleep", results=[rows], cost=30e6)
+    def sleep(x: np.ndarray) -> np.ndarray:
+        time.sleep(0.03)
+        return x
+
+    stated, row = mlrt.trace(lambda x: sleep(x), rows), {"x": floats(1, 4)}
+    yield Case("a stated cost", stated, row, 6, 12)
+    yield Case("a stated cost, joined rows", stated.batched(8, assume_independent=True), row, 2, 32)
 
 
 async def highest_rate(case: Case) -> float:
@@ -56,13 +67,13 @@ async def highest_rate(case: Case) -> float:
     latencies: list[float] = []
 
     async def client() -> None:
-        await case.program.run(case.inputs)
+        await runtime.run(case.program, case.inputs)
         while (start := time.perf_counter()) < end or not latencies:
-            await case.program.run(case.inputs)
+            await runtime.run(case.program, case.inputs)
             latencies.append(time.perf_counter() - start)
 
     end = time.perf_counter() + CAPACITY_S
-    async with mlrt.open_runtime(case.workers), trio.open_nursery() as nursery:
+    async with mlrt.open_runtime(case.workers) as runtime, trio.open_nursery() as nursery:
         for _ in range(case.clients):
             nursery.start_soon(client)
     return case.clients / statistics.mean(latencies)
@@ -73,12 +84,12 @@ async def latencies_at(case: Case, rate: float, seed: int) -> list[float]:
 
     async def request() -> None:
         start = time.perf_counter()
-        await case.program.run(case.inputs)
+        await runtime.run(case.program, case.inputs)
         latencies.append(time.perf_counter() - start)
 
     # Given their number, the times of Poisson arrivals are uniform.
     arrivals = np.sort(np.random.default_rng(seed).uniform(0, TURN_S, round(rate * TURN_S)))
-    async with mlrt.open_runtime(case.workers), trio.open_nursery() as nursery:
+    async with mlrt.open_runtime(case.workers) as runtime, trio.open_nursery() as nursery:
         began = trio.current_time()
         for arrival in arrivals:
             await trio.sleep_until(began + arrival)

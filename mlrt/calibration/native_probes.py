@@ -255,7 +255,7 @@ def _forest(rng: random.Random, sketch: Sketch) -> Value:
         roots=(tree[:, 0] * splits).astype(INDEX),
         splits=np.hstack([chosen, children.reshape(-1, 2), 0 * chosen]).astype(INDEX),
         thresholds=noise(trees * splits),
-        leaf_starts=np.arange(0, entries + 1, targets, INDEX),
+        leaf_starts=np.arange(0, entries + 1, targets, dtype=INDEX),
         targets=np.arange(entries, dtype=INDEX) % targets,
         weights=noise(entries),
     )

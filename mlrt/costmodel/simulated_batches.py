@@ -112,9 +112,10 @@ class Queue(abc.ABC):
             return self._simulation.signal(members[0].answer)
 
         def deliver() -> None:
-            self._end(len(members))
+            # A batch takes several iterations of the loop to start, so these calls end before it.
             for member in members:
                 self._simulation.signal(member.answer, True)
+            self._end(len(members))
 
         batch = self._start_batch(members[0].step, len(members), deliver)
         batch.call.seniority = min(member.seniority for member in members)
