@@ -17,9 +17,13 @@ import trio
 import mlrt
 from benchmarks import harness
 from benchmarks.prediction import floats, fresh_calibration, layers
+from mlrt.api.program import prepare_question
+from mlrt.costmodel import cost_query
+from mlrt.costmodel import load as load_model
+from mlrt.costmodel.machine import Machine
 
 LOADS = (0.4, 0.75)
-TURN_S, TURNS = 2.5, 3  # For each load. The cases take turns, since the machine's speed drifts.
+TURN_S, TURNS = 2.0, 2  # For each load. The cases take turns, since the machine's speed drifts.
 CAPACITY_S = 0.6
 
 
@@ -99,7 +103,7 @@ async def latencies_at(case: Case, rate: float, seed: int) -> list[float]:
 
 def measure(chosen: list[Case]) -> tuple[list[float], dict[tuple[int, float], list[float]]]:
     """Return each case's highest rate, and its latencies at each of `LOADS`."""
-    rounds = [[trio.run(highest_rate, case) for case in chosen] for _ in range(4)]
+    rounds = [[trio.run(highest_rate, case) for case in chosen] for _ in range(3)]
     highest = np.median(rounds[1:], axis=0).tolist()  # The first round makes the plans.
     latencies: dict[tuple[int, float], list[float]] = {}
     for turn in range(TURNS):
@@ -110,6 +114,13 @@ def measure(chosen: list[Case]) -> tuple[list[float], dict[tuple[int, float], li
     return highest, latencies
 
 
+def predict(case: Case, rate: float) -> dict[str, Any]:
+    """Return what `mlrt.cost` does, without its comparison with and without batching."""
+    question = prepare_question(case.program, {}, case.inputs, case.workers, {}, {})
+    subject = cost_query.subject_of(*question)
+    return load_model.predict(subject, Machine.current(), case.workers, None, rate)
+
+
 def report(chosen: list[Case]) -> None:
     highest, latencies = measure(chosen)
     errors: list[tuple[float, ...]] = []
@@ -118,10 +129,10 @@ def report(chosen: list[Case]) -> None:
     )
     for (index, load), times in latencies.items():
         case, rate = chosen[index], load * highest[index]
-        estimate = mlrt.cost(case.program, inputs=case.inputs, workers=case.workers, rate=rate)
-        max_rate = estimate.max_rate or 0
+        estimate = predict(case, rate)
+        max_rate = estimate["max_rate"]
         cells = [f"{max_rate:.0f}/s, {highest[index]:.0f}/s, {max_rate / highest[index] - 1:+.0%}"]
-        predicted = [estimate.p50_s or np.inf, estimate.p95_s or np.inf]
+        predicted = [estimate["p50_s"] or np.inf, estimate["p95_s"] or np.inf]
         measured = np.percentile(times, [50, 95])
         errors.append(tuple(predicted / measured - 1))
         for pair, error in zip(zip(predicted, measured, strict=True), errors[-1], strict=True):
