@@ -17,6 +17,7 @@ from mlrt.ir.effects import is_droppable
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.passes import narrow_weights
 from mlrt.passes.narrow_weights import NarrowWeights, WeightFinder
+from mlrt.passes.string_order import group_string_kernels
 from mlrt_ops.core import constant_folding, dims, dtypes, types
 from mlrt_ops.core.dims import UNKNOWN
 from mlrt_ops.core.dtypes import Array
@@ -80,7 +81,8 @@ class _Simplifier:
                 self._copy(op)
         returns = list(map(self._new_value, original.returns))
         function = self._builder.finish(returns, original.return_location)
-        function.ops = hoist_shape_reads(live_ops(function.ops, function.returns))
+        ops = live_ops(function.ops, function.returns)
+        function.ops = hoist_shape_reads(group_string_kernels(ops))
         return function
 
     def _copy(self, op: Op) -> None:

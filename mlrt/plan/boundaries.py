@@ -196,7 +196,9 @@ def _kernel_boundary(op: Op, kernel: Kernel, dependence: DataDependence) -> Boun
         return Boundary(Strength.WEAK, f"{op.name} works on a list or an optional value")
     if any(types.dtype_of(type) is dtypes.STRING for type in value_types):
         reason = f"{op.name} works on strings, which native code cannot hold"
-        return Boundary(Strength.HARD, reason, _may_be_heavy(op))
+        # Looking strings up, or moving them, is too quick to divide the clusters around it for.
+        reads_text = kernel.kind in (KernelKind.CODING, KernelKind.REDUCTION)
+        return Boundary(Strength.HARD, reason, reads_text and _may_be_heavy(op))
     if dependence.of_result_shape(op) is Dependence.UNCERTAIN:
         return Boundary(Strength.WEAK)
     if has_native_form(kernel):

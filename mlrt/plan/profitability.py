@@ -33,7 +33,7 @@ def why_unprofitable(
     """
     # A symbolic time is worked out again for every new shape, so it is asked for only if need be.
     saved_dispatch_ns = kernel_runs * thresholds.DISPATCH_SAVING_NS
-    is_model = layers >= thresholds.MIN_MODEL_LAYERS
+    is_model = thresholds.is_model(kernel_runs, layers)
     saves_little = not is_model and saved_dispatch_ns < thresholds.MIN_REGION_NS
     if saves_little and saved_dispatch_ns + compute_ns() < thresholds.MIN_REGION_NS:
         return TOO_SMALL

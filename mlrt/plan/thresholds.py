@@ -24,6 +24,7 @@ MIN_REGION_NS = 30_000  # A region that NumPy finishes sooner is left to it, and
 # So many products with constant weights make a model. Models are called often enough to repay
 # compiling, so a region of one is never too small.
 MIN_MODEL_LAYERS = 2
+MIN_LINEAR_MODEL_OPS = 4  # One product among this many ops is a model too, such as a classifier.
 DISPATCH_SAVING_NS = 1_000  # What a region saves on each of its kernels, by not calling Python.
 HOST_CALLBACK_NS = 8_000  # What a region loses on each kernel that it hands back to NumPy.
 # The share of a region's compute that may be in heavy host callbacks. It is small because a region
@@ -60,9 +61,14 @@ ASSUMED_TRIPS = 16  # Of a loop that the data ends, to judge whether native code
 MAX_UNROLLED_TRIPS = 2  # A loop with more trips, or a symbolic number, becomes a native loop.
 
 
+def is_model(op_count: int, layers: int) -> bool:
+    """Whether a region is never too small. `layers` of its ops have weights."""
+    return layers >= (1 if op_count >= MIN_LINEAR_MODEL_OPS else MIN_MODEL_LAYERS)
+
+
 def min_region_work_ns(op_count: int, layers: int) -> int:
     """Return the least compute for which a region may pay. `layers` of its ops have weights."""
-    return 0 if layers >= MIN_MODEL_LAYERS else MIN_REGION_NS - op_count * DISPATCH_SAVING_NS
+    return 0 if is_model(op_count, layers) else MIN_REGION_NS - op_count * DISPATCH_SAVING_NS
 
 
 # Skipping masked positions, which `mlrt.plan.masks` describes.
