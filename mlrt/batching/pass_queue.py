@@ -156,8 +156,9 @@ class _PassQueue(BatchQueue[_Pass]):
         yield HEAVY_NS
         participants, threads = [work.participant for work in works], call.threads
         assemble = functools.partial(assembler.assemble, cancel_flag=threads.cancel_flag)
-        preparing = self._subject.prepare(participants, threads.size, assemble)
-        plan, table = yield from (call.trace.planning_frame(preparing) if call.trace else preparing)
+        prepare = functools.partial(self._subject.prepare, participants, threads.size)
+        log = call.trace
+        plan, table = yield from log.patching_frame(prepare, assemble) if log else prepare(assemble)
         advance = call.trace and call.trace.logging_advance(plan, NativeRun(plan.counter_origins))
         arrays = plan.allocate(threads, [table])
         for work in works:

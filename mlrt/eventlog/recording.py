@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import attrs
 import numpy as np
 
-from mlrt.eventlog.events import PLANNING, BatchWait, RanNatively, ResultsSeen, Worked
+from mlrt.eventlog.events import PATCHING, PLANNING, BatchWait, RanNatively, ResultsSeen, Worked
 from mlrt.eventlog.host_monitor import SAMPLE_PERIOD_NS, HostMonitor
 from mlrt.eventlog.native_counters import NativePartEnded, NativeRun, PassOffered
 from mlrt.ir.op_ids import OpId
@@ -156,17 +156,26 @@ class Recording(Trace):
             self.log(event, start)
             self.sample()
 
-    def planning_frame(self, frame: Generator[Any, None, Result]) -> Generator[Any, None, Result]:
+    def planning_frame(
+        self, frame: Generator[Any, None, Result], event: Worked = PLANNING
+    ) -> Generator[Any, None, Result]:
         """Run `frame`, and log as planning the time that it runs, but not its waits."""
         with contextlib.closing(frame):
             while True:
                 try:
-                    with self.planning():
+                    with self.planning(event):
                         request = next(frame)
                 except StopIteration as returned:
                     result: Result = returned.value
                     return result
                 yield request
+
+    def patching_frame(
+        self, prepare: Callable[[Any], Generator[Any, None, Result]], assemble: Callable[..., Any]
+    ) -> Generator[Any, None, Result]:
+        """Run `prepare(assemble)`, and log it as patching, apart from its time in `assemble`."""
+        preparing = prepare(lambda *arguments: self.planning_frame(assemble(*arguments)))
+        return self.planning_frame(preparing, PATCHING)
 
     def queue_for_batch(self, location: object) -> BatchWait:
         self.batch_waits.append(wait := BatchWait(str(location)))

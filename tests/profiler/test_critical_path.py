@@ -153,6 +153,14 @@ async def test_a_shared_pass_is_divided_among_each_members_own_kernels():
     assert summary["regions"][0]["critical_s"] == approx(in_kernels, rel=0.05)
 
 
+async def test_a_shared_pass_that_has_a_template_is_fitted_and_not_planned():
+    program = mlrt.trace(layers, mlrt.TensorSpec(("batch", "n", 256), "float32")).batched()
+    for _ in range(2):
+        profile = await run_together(program, [floats(1, n, 256) for n in (5, 6, 7, 8)])
+    totals = profile._record.subjects[0].totals
+    assert totals.patching == totals.parts["planning"].total > 0
+
+
 async def test_a_batch_that_fails_is_a_fallback():
     @mlrt.kernel("app.picky", results=[mlrt.TensorSpec(("rows",), "int64")], pure=True)
     def picky(x):

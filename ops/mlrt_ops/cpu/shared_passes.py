@@ -32,6 +32,7 @@ from mlrt_ops.lowering.views import View
 
 # A product of more rows than this is bound by its arithmetic, and gains more from fusion.
 _MAX_ROWS = 64
+_MAX_PLANS = 16  # For each sequence of products: a few sizes of batch recur.
 _NOMINAL_CALLS, _NOMINAL_ROWS = 8, 48
 _BYTE = np.dtype(np.uint8)
 
@@ -126,6 +127,7 @@ class SharedWeights:
         self.size = sum(command.reused_bytes for command in commands)  # In bytes.
         self._last_stage_ns = stage_ns[-1]
         self._templates: LruCache[SizeProgram] = LruCache()
+        self._plans: LruCache[Any] = LruCache()
 
     @staticmethod
     def of(commands: Sequence[Command], stage_ns: Sequence[float]) -> SharedWeights:
@@ -152,9 +154,11 @@ class SharedWeights:
         # Most products have the same rows, and then share the work of patching.
         totals, kinds = np.unique(rows, return_inverse=True)
         key, sizes = (workers, kinds.tobytes()), [call_count, *totals.tolist()]
+        if (plan := self._plans.get(exact := (*key, *sizes))) is not None:
+            return plan  # Each step of a generation has the same sizes.
         template = self._templates.get(key)
         if template is not None and (plan := template.run(sizes)) is not MISS:
-            return plan
+            return self._plans.put(exact, plan, _MAX_PLANS)
         env = ShapeEnv()
         try:
             calls = env.input(sizes[0], _NOMINAL_CALLS)
