@@ -129,8 +129,12 @@ class _Losses:
             span.asleep += ns
         for span, ns in _share_out(off_cpu, off_cpu // lost.preemptions, spans, room):
             self.off_cpu[id(span)] += ns
-        # Without its helpers a plan is slower throughout.
-        for span, ns in _share_out(lost.by_helpers, 0, [x for x in spans if x.op_id], room):
+        # Without its helpers a plan is slower throughout. They would not have sped up the rest of
+        # the interval, so the kernels lose only their share.
+        kernels = [span for span in spans if span.op_id and room(span) > 0]
+        running = max(1, lost.end - lost.start - lost.off_cpu - lost.asleep)
+        by_helpers = lost.by_helpers * min(running, sum(map(room, kernels))) // running
+        for span, ns in _share_out(by_helpers, 0, kernels, room):
             self.off_cpu[id(span)] += ns
 
     def _slept_through_collections(self, span: Span, lost: LostTime) -> int:

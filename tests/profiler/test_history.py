@@ -71,6 +71,11 @@ def test_many_short_preemptions_and_absent_helpers_come_out_of_all_kernels():
         assert replay(events, 60, owner=[time])[1] == {"a": 5, "b": 10, "c": 15}
 
 
+def test_absent_helpers_take_only_their_share_of_a_plan_that_is_short_beside_its_python():
+    kernels = replay([RUNS, native(0, 100, 10, 20)], 100, owner=[lost(0, 100, by_helpers=50)])[1]
+    assert kernels == {"a": 5, "b": 10}
+
+
 def test_sleep_stays_in_its_kernel_and_waiting_for_the_gil_in_scheduling():
     parts, kernels = replay([RUNS, ended(A, 0, 10)], 10, owner=[lost(0, 10, off_cpu=2, asleep=7)])
     assert (parts, kernels) == ({"compute": 8, "asleep": 7, "off_cpu": 2}, {"a": 8})
