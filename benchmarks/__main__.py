@@ -26,6 +26,7 @@ ALL = [
     "quantized",
     "detection",
     "trees",
+    "pipelines",
     "rematerialisation",
     "training",
     "prediction",
