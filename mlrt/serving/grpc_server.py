@@ -20,6 +20,7 @@ from mlrt.serving.service import Service, no_model_control_error
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+_SERVICE_NAME = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     404: grpc.StatusCode.NOT_FOUND,
@@ -49,7 +50,9 @@ class GrpcServer:
             "grpc.server.max_pending_requests": _MAX_PENDING_CALLS,
             "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_CALLS,
         }
-        self._server = grpc.aio.server(handlers=[self._handlers()], options=list(options.items()))
+        self._server = grpc.aio.server(options=list(options.items()))
+        # Each registered method has its own queue, so health checks do not wait behind inferences.
+        self._server.add_registered_method_handlers(_SERVICE_NAME, self._handlers())
 
     async def listen(self, address: str) -> int:
         """Start serving on HOST:PORT, and return the port. Raises `RuntimeError` if it cannot."""
@@ -62,7 +65,7 @@ class GrpcServer:
         self._draining.set_result(None)
         await self._server.stop(grace_s)
 
-    def _handlers(self) -> grpc.GenericRpcHandler:
+    def _handlers(self) -> dict[str, grpc.RpcMethodHandler[Any, Any]]:
         service, find = self._service, self._service.catalog.find
         queries: dict[str, Callable[[Any], dict[str, Any]]] = {
             "ServerLive": lambda _: {"live": True},
@@ -81,8 +84,7 @@ class GrpcServer:
         # before the message is read, and an upload is admitted and timed as it is over HTTP.
         handlers["ModelInfer"] = grpc.stream_unary_rpc_method_handler(self._infer)
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream_infer)
-        name = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
-        return grpc.method_handlers_generic_handler(name, handlers)
+        return handlers
 
     def _model_ready(self, request: Any) -> dict[str, Any]:
         model = self._service.catalog.served.get(request.name)

@@ -68,9 +68,8 @@ class Exchange:
         self.has_responded = False
         self._has_more = True  # Whether some of the body is still to be received.
         self._is_reading = False
-        self._began = self._upload_due = (
-            monotonic()
-        )  # The body has `IDLE_TIMEOUT_S` from the latter.
+        self._began = monotonic()
+        self._upload_due = self._began  # More body must come within `IDLE_TIMEOUT_S` of this.
         self._body_read: asyncio.Event | None = None
 
     def client(self) -> str:
@@ -135,9 +134,7 @@ class Exchange:
         for index, piece in enumerate(pieces):
             if size >= _CHUNK_BYTES:
                 await self._send_chunk(b"".join(pieces[start:index]), is_last=False)
-                await asyncio.sleep(
-                    0
-                )  # Sending waits only if the client is slower than the server.
+                await asyncio.sleep(0)  # Sending itself waits only for a slow client.
                 start, size = index, 0
             size += len(piece)
         await self._send_chunk(b"".join(pieces[start:]), is_last)

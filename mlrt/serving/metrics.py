@@ -46,9 +46,8 @@ class Metrics(Collector):
             registry=registry,
             buckets=_BUCKETS,
         )
-        self._series: dict[
-            str, tuple[Any, Any, Any]
-        ] = {}  # Those three, which are slow to look up.
+        # Each model's series of those three metrics, which are slow to look up by their labels.
+        self._series: dict[str, tuple[Any, Any, Any]] = {}
         self.shed = prometheus.Counter(
             "mlrt_shed_requests",
             "Requests refused because they could not have met their deadlines.",

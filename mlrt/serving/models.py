@@ -14,6 +14,7 @@ from mlrt.errors import InputError, ProgramError, escape_controls
 from mlrt.ir.graph import Port
 from mlrt.serving import tensors
 from mlrt.serving.errors import RequestError
+from mlrt.serving.output_sizes import OutputSizes
 from mlrt.values import maps
 from mlrt_ops.core import types
 from mlrt_ops.core.types import OptionalType
@@ -64,6 +65,7 @@ class Model:
         inputs: The metadata of each input, as the protocol gives it.
         emits: Whether it may emit items.
         takes_bytes: Whether its strings may be other than UTF-8, as serialised records are.
+        output_sizes: Refuses a request whose values ask for too large a response.
         is_too_light_to_batch: Whether that is why its requests run alone.
         durations: The totals of its requests, by their names in Triton's statistics.
         last_inference: When it last had a request, in seconds since the epoch.
@@ -82,6 +84,7 @@ class Model:
         self.emits = any(entry.effects.emits for entry in entries_of(program))
         ops = (op for function in module.functions.values() for op in function.ops)
         self.takes_bytes = any(op.name in _BYTE_KERNELS for op in ops)
+        self.output_sizes = OutputSizes(self.program)
         self.is_too_light_to_batch = False
         self.durations = {name: Duration() for name in _DURATIONS}
         self.last_inference = 0.0

@@ -16,10 +16,10 @@ from mlrt.ir import control, dim_labels
 from mlrt.plan import thresholds
 from mlrt.serving.errors import one_line
 from mlrt.serving.models import Model
+from mlrt.serving.output_sizes import nominal_shapes
 from mlrt.serving.service import Service, Shapes
 from mlrt_ops.core import types
 
-_ASSUMED_LENGTH = 128  # For a free size other than the batch's, as in `warm_up`.
 _log = logging.getLogger("mlrt")
 
 
@@ -109,16 +109,8 @@ def _is_light(program: Program) -> bool:
     entry = first_entry(program)
     if entry.inline_form is None or entry.effects.user_code:
         return False
-    shapes = {
-        name: [
-            size if isinstance(size, int) else _ASSUMED_LENGTH if axis else 1
-            for axis, size in enumerate(spec.shape)
-        ]
-        for name, spec in program.inputs.items()
-        if spec.shape is not None
-    }
     try:
-        regions = program.explain(shapes=shapes, workers=1).regions
+        regions = program.explain(shapes=nominal_shapes(program), workers=1).regions
     except InputError:  # It does not take these sizes.
         return False
     return sum(region.cost_s for region in regions) * 1e9 < thresholds.LIGHT_BUDGET_NS

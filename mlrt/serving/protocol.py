@@ -116,6 +116,11 @@ def item_tensors(item: Any) -> dict[str, Array]:
     return named
 
 
+def check_response_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(413, f"the response is over the limit of {limit} bytes")
+
+
 class ResponseSize:
     """Counts a response's bytes as they are encoded, and refuses it once it is over `limit`.
 
@@ -125,12 +130,13 @@ class ResponseSize:
 
     def __init__(self, response: InferenceResponse, limit: int) -> None:
         self.bytes, self._limit = 0, limit
-        elements, has_strings = 0, False
+        elements, tensor_bytes, has_strings = 0, 0, False
         for array in response.tensors.values():
             elements += array.size
+            tensor_bytes += array.nbytes
             has_strings |= array.dtype.hasobject
         self.is_small = elements <= tensors.STEP_ELEMENTS and not has_strings
-        self.check(elements)  # No encoding takes less than a byte for each.
+        self.check(tensor_bytes)
 
     def collect(self, pieces: Iterator[bytes]) -> Steps[list[bytes]]:
         collected = []
@@ -142,5 +148,4 @@ class ResponseSize:
         return collected
 
     def check(self, size: int) -> None:
-        if size > self._limit:
-            raise RequestError(413, f"the response is over the limit of {self._limit} bytes")
+        check_response_size(size, self._limit)

@@ -103,6 +103,10 @@ class Service:
         model, began = ticket.model, perf_counter()
         assert model is not None
         request = await self.pacer.run(decoding)
+        ticket.limit_time(request.timeout)
+        if model.output_sizes.sizing_inputs:
+            limit = self.limits.max_response_bytes
+            await model.output_sizes.check(request.inputs, request.outputs, limit)
         program, decoded = _with_options(model.program, request, ticket), perf_counter()
         caller = _CALLER.set(ticket)
         try:
@@ -147,7 +151,6 @@ class Service:
 
 def _with_options(program: Program, request: InferenceRequest, ticket: Ticket) -> Program:
     """Give a request's deadline and priority to its call. They add to the program's own."""
-    ticket.limit_time(request.timeout)
     ticket.limit_time(timeout_of(program))
     if (timeout := ticket.time_left()) is None and not request.priority:
         return program

@@ -239,3 +239,16 @@ async def test_draining_answers_what_is_in_flight_and_ends_open_streams(seconds)
         assert summary(await stream.read()) == ("a", wanted, True)
         assert (await failure(stream.read()))[0] == Code.UNAVAILABLE
         await server.task
+
+
+@under_asyncio
+async def test_health_does_not_wait_behind_a_burst():
+    answered = []
+    async with with_stub() as (_, stub):
+        await stub.ServerLive(service_pb2.ServerLiveRequest())
+        calls = [stub.ModelInfer(request()) for _ in range(200)]
+        for call in calls:
+            call.add_done_callback(answered.append)
+        await stub.ServerReady(service_pb2.ServerReadyRequest())
+        assert len(answered) < len(calls) / 2
+        await asyncio.gather(*calls, return_exceptions=True)
