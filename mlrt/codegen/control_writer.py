@@ -41,7 +41,7 @@ class ControlWriter(abc.ABC):
 
     def __init__(self, source: Source, module_globals: ModuleGlobals) -> None:
         self._source, self._globals = source, module_globals
-        self._checks = CheckWriter(source, module_globals.checks_numerics)
+        self._checks = CheckWriter(source, module_globals)
         function = self._function = source.bytecode.function
         results = zip(function.returns, function.signature.results, strict=True)
         # The results that have to be checked, since inference has not proved their declared types.

@@ -72,7 +72,7 @@ class _FunctionWriter(abc.ABC):
         self._source = Source(body.bytecode, plan.source, module_globals.namespace)
         self._control = self._control_writer(self._source, module_globals)
         self._log = LogWriter(self._source, module_globals.op_ids)
-        self._checks = CheckWriter(self._source, module_globals.checks_numerics)
+        self._checks = CheckWriter(self._source, module_globals)
         self._size_locals: dict[str, str] = {}
         self._unannounced_ns = 0
 

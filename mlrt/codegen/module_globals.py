@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from mlrt.execution import numerics
 from mlrt.execution.region_runner import RegionRunner, RegionRunners
 from mlrt.ir.graph import Op, Signature
 from mlrt.ir.op_ids import OpId
@@ -28,6 +29,7 @@ class ModuleGlobals:
         checks_numerics: bool,
     ) -> None:
         self.plan, self.checks_numerics = plan, checks_numerics
+        self.checked_ops = numerics.ops_to_check(plan.module) if checks_numerics else set()
         self.op_ids = op_ids  # None unless the code is to log its ops.
         self.namespace: dict[str, Any] = {}
         self._runners = runners

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import functools
 
+from mlrt.codegen.module_globals import ModuleGlobals
 from mlrt.codegen.python_source import Source
 from mlrt.execution import numerics
 from mlrt.ir.graph import Op
 
 
 class CheckWriter:
-    """Writes the checks of one function, if `is_on`."""
+    """Writes the checks of one function, if the module's code is to have them."""
 
-    def __init__(self, source: Source, is_on: bool) -> None:
-        self._source, self.is_on = source, is_on
-        self._checked = numerics.ops_to_check(source.bytecode.function) if is_on else ()
+    def __init__(self, source: Source, module_globals: ModuleGlobals) -> None:
+        self._source, self._checked = source, module_globals.checked_ops
+        self.is_on = module_globals.checks_numerics
 
     def applies_to(self, op: Op) -> bool:
         return op in self._checked

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from mlrt.ir import control
-from mlrt.ir.graph import Function, Op, Signature, Value
+from mlrt.ir.graph import Module, Op, Signature, Value
 from mlrt.ir.kernel_errors import kernel_error
+from mlrt.passes.rejoin import original_order
+from mlrt.plan.data_dependence import DataDependence, Dependence
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import Kernel, KernelKind
@@ -34,25 +36,37 @@ _KERNELS_THAT_APPLY_MASKS = ("np.add", "np.subtract", "np.astype")
 _MAX_DESCRIBED_OPERANDS = 8
 
 
-def ops_to_check(function: Function) -> set[Op]:
+def ops_to_check(module: Module) -> set[Op]:
     """The kernels that could give a NaN or an infinity that no operand has.
 
     Attention gives NaNs for a row that is wholly masked, and exporters then replace them. So where
     only an `np.where` takes a softmax's values, that is checked in its place.
+
+    What follows from shapes and constants alone counts as a constant, as it would be one if the
+    shapes were fixed. T5 takes the logarithm of each distance between tokens, and drops that of 0.
     """
-    checked = {op for op in function.ops if _has_float_result(op) and _computes(op)}
-    readers: defaultdict[Value, list[Op]] = defaultdict(list)
-    for op in function.ops:
-        for value in op.operands if op.name != "np.isnan" else ():
-            readers[value].append(op)
-    for softmax in [op for op in checked if op.name == "nn.softmax"]:
-        guards = readers[softmax.results[0]]
-        if {op.name for op in guards} == {"np.where"} and softmax.results[
-            0
-        ] not in function.returns:
-            checked.remove(softmax)
-            checked.update(guards)
-    return checked
+    checked: set[Op] = set()
+    exempt: set[Op] = set()
+    for function in module.functions.values():
+        checked.update(op for op in function.ops if _has_float_result(op) and _computes(op))
+        ops, source = original_order(module, function)  # A value may be used in another stream.
+        dependence = DataDependence(function, ops, source)
+        exempt.update(
+            op
+            for op in ops
+            if op.results and dependence.of_value(op.results[0]) is Dependence.SHAPES
+        )
+        readers: defaultdict[Value, list[Op]] = defaultdict(list)
+        for op in ops:
+            for value in op.operands if op.name != "np.isnan" else ():
+                readers[source(value)].append(op)
+        returned = set(map(source, function.returns))
+        for softmax in (op for op in ops if op.name == "nn.softmax"):
+            guards = readers[weights := softmax.results[0]]
+            if {op.name for op in guards} == {"np.where"} and weights not in returned:
+                exempt.add(softmax)
+                checked.update(guards)
+    return checked - exempt
 
 
 def _has_float_result(op: Op) -> bool:

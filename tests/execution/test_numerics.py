@@ -232,3 +232,28 @@ def test_the_option_is_validated_and_belongs_on_the_outer_function():
         function.with_options(check_numerics="yes")
     with pytest.raises(mlrt.TraceError, match="its own options would not apply"):
         mlrt.trace(lambda x: function(x), VECTOR)
+
+
+def test_what_follows_from_shapes_alone_counts_as_a_constant():
+    def bucketed(x):
+        distances = np.arange(x.shape[0], like=x)
+        return x * np.where(distances < 1, 0, np.log(distances))
+
+    program = mlrt.trace(bucketed, VECTOR).with_options(check_numerics=True)
+    np.testing.assert_allclose(program(GOOD)["output_0"], GOOD * np.log([1, 1, 2]))
+    assert failure(program, np.float32([np.inf, 1])).kernel == "np.multiply"
+
+
+def test_a_bias_from_distances_is_not_checked_in_a_stream_of_its_own():
+    """The distances feed several heavy branches, as in T5, so the compiler splits them up."""
+
+    def biased(x):
+        positions = np.arange(x.shape[0], like=x)
+        distances = np.abs(positions[:, None] - positions)
+        bias = np.where(distances < 1, 0, np.log(distances))
+        return np.tanh(x[:, None] * x + positions[:, None]) @ (x[:, None] - x + distances) + bias
+
+    program = mlrt.trace(biased, VECTOR)
+    assert "mlrt.async" in program.text()
+    checked_result = program.with_options(check_numerics=True)(GOOD)["output_0"]
+    np.testing.assert_allclose(checked_result, program(GOOD)["output_0"], 1e-5)
