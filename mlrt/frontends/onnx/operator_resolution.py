@@ -41,7 +41,7 @@ _ADVICE = {
         "this model holds onnxruntime's generation loop: load the decoder that it was made from"
     ),
     r"com\.microsoft\.(QOrdered|Packed|Paged|Bias|(Skip)?GroupNorm|\w*Padding$|GemmFastGelu"
-    r"|\w*RelativePositionBias)": (
+    r"|GatedRelativePositionBias)": (
         "this model was optimised for a GPU: load the original .onnx file, or its export for a CPU"
     ),
 }

@@ -156,3 +156,16 @@ def test_a_position_outside_the_tables_fails(shift):
 def test_refusals(name, inputs, attributes, message):
     with pytest.raises(mlrt.ProgramError, match=message):
         ours(name, inputs, shape_info="static", num_heads=2, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("is_bidirectional", "buckets"),
+    [(0, [7, 7, 6, 6, 6, 5, 5, 4, 4, 3, 2, 1, 0, 0, 0]), (1, [3] * 7 + [2] * 4 + [1, 0, 5, 6])],
+)
+def test_relative_position_bias_has_the_buckets_of_t5(is_bidirectional, buckets):
+    """onnxruntime has no kernel of it for a CPU. These are transformers' buckets for query 12."""
+    by_head, lengths = floats(3, 8), [np.array(15)] * 2
+    options = {"max_distance": 15, "is_bidirectional": is_bidirectional, "constants": [0]}
+    (bias,) = ours("RelativePositionBias", [by_head.reshape(8, 3), *lengths], **options)
+    assert bias.shape == (1, 3, 15, 15)
+    np.testing.assert_array_equal(bias[0, :, 12], by_head[:, buckets])

@@ -1,11 +1,12 @@
-"""onnxruntime's Attention, QAttention, MultiHeadAttention and RotaryEmbedding.
+"""onnxruntime's Attention, QAttention and MultiHeadAttention, and its encodings of positions.
 
-In the first three, a mask lowers a score by `mask_filter_value`, and does not exclude its key.
+A mask lowers a score by `mask_filter_value`, and does not exclude its key.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -321,3 +322,39 @@ def rotary_embedding(
     rotation = Rotation.at(node, position_ids, cos_cache, sin_cache, interleaved)
     y = rotation.apply(node, y)
     return node.narrow(y if has_heads else merge_heads(node, y), dtype(x))
+
+
+@contrib_operator("RelativePositionBias")
+def relative_position_bias(
+    node: Node,
+    table: Value,
+    query_length: Value,
+    key_length: Value,
+    *,
+    max_distance: int,
+    is_bidirectional: int = 0,
+) -> Value:
+    """T5's bias, as (1, heads, queries, keys). The optimiser writes it even for a CPU.
+
+    Each short distance has a bucket, and longer ones share buckets that widen geometrically.
+    `table` is declared as (buckets, heads), but is stored a head at a time.
+    """
+    count, heads = require_shape(node.with_rank(table, 2))
+    if not (isinstance(count, int) and isinstance(heads, int)):
+        raise RuleError(f"its table needs a fixed shape, got {table.type}")
+    per_side = count // 2 if is_bidirectional else count
+    if not 0 < (exact := per_side // 2) < max_distance:
+        raise ValueError(f"max_distance, {max_distance}, does not fit {count} buckets")
+    queries, keys = (node.arange(node.to_scalar(x)) for x in (query_length, key_length))
+    lag = node.subtract(node.index(queries, ":, None"), keys)
+    distance = node.emit("np.abs", lag) if is_bidirectional else node.emit("np.maximum", lag, 0)
+    # These are the model's own steps in float32, whose rounding decides where a bucket ends.
+    ratio = node.divide(node.cast(node.emit("np.maximum", distance, exact), dtypes.F32), exact)
+    share = node.divide(node.emit("np.log", ratio), math.log(max_distance / exact))
+    far = node.add(node.cast(node.multiply(share, per_side - exact), dtypes.I64), exact)
+    far = node.emit("np.minimum", far, per_side - 1)
+    buckets = node.emit("np.where", node.emit("np.less", distance, exact), distance, far)
+    if is_bidirectional:
+        is_ahead = node.emit("np.less", lag, 0)
+        buckets = node.emit("np.where", is_ahead, node.add(buckets, per_side), buckets)
+    return node.emit("np.take", node.reshape(table, 1, heads, count), buckets, axis=2)
