@@ -28,8 +28,8 @@ class ModuleGlobals:
         op_ids: Mapping[Op, OpId] | None,
         checks_numerics: bool,
     ) -> None:
-        self.plan, self.checks_numerics = plan, checks_numerics
-        self.checked_ops = numerics.ops_to_check(plan.module) if checks_numerics else set()
+        self.plan = plan
+        self.checked_ops = numerics.CheckedOps(plan.module) if checks_numerics else None
         self.op_ids = op_ids  # None unless the code is to log its ops.
         self.namespace: dict[str, Any] = {}
         self._runners = runners

@@ -18,8 +18,9 @@ class CheckWriter:
     """Writes the checks of one function, if the module's code is to have them."""
 
     def __init__(self, source: Source, module_globals: ModuleGlobals) -> None:
-        self._source, self._checked = source, module_globals.checked_ops
-        self.is_on = module_globals.checks_numerics
+        checked_ops = module_globals.checked_ops
+        self._source, self.is_on = source, checked_ops is not None
+        self._checked = checked_ops.of(source.bytecode.function) if checked_ops else ()
 
     def applies_to(self, op: Op) -> bool:
         return op in self._checked

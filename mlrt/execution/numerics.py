@@ -8,13 +8,13 @@ may pass that on from an operand. But whatever leaves the call has to be finite.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlrt.ir import control
-from mlrt.ir.graph import Module, Op, Signature, Value
+from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.ir.kernel_errors import kernel_error
 from mlrt.passes.rejoin import original_order
 from mlrt.plan.data_dependence import DataDependence, Dependence
@@ -36,8 +36,31 @@ _KERNELS_THAT_APPLY_MASKS = ("np.add", "np.subtract", "np.astype")
 _MAX_DESCRIBED_OPERANDS = 8
 
 
-def ops_to_check(module: Module) -> set[Op]:
-    """The kernels that could give a NaN or an infinity that no operand has.
+class CheckedOps:
+    """Finds the kernels of a module that could give a NaN or an infinity that no operand has."""
+
+    def __init__(self, module: Module) -> None:
+        # A value may be made in one of a function's streams, and used in another.
+        self._across_streams: dict[Op, bool] = {}
+        for function in module.functions.values():
+            self._across_streams |= _special_cases(function, *original_order(module, function))
+
+    def of(self, function: Function) -> set[Op]:
+        """Those of a function of the module, or of a copy in which its streams are rejoined."""
+        special = _special_cases(function, function.ops, lambda value: value)
+        return {
+            op
+            for op in function.ops
+            if self._across_streams.get(
+                op, special.get(op, _has_float_result(op) and _computes(op))
+            )
+        }
+
+
+def _special_cases(
+    function: Function, ops: Sequence[Op], source: Callable[[Value], Value]
+) -> dict[Op, bool]:
+    """Whether to check each op for which its kernel alone does not tell.
 
     Attention gives NaNs for a row that is wholly masked, and exporters then replace them. So where
     only an `np.where` takes a softmax's values, that is checked in its place.
@@ -45,28 +68,19 @@ def ops_to_check(module: Module) -> set[Op]:
     What follows from shapes and constants alone counts as a constant, as it would be one if the
     shapes were fixed. T5 takes the logarithm of each distance between tokens, and drops that of 0.
     """
-    checked: set[Op] = set()
-    exempt: set[Op] = set()
-    for function in module.functions.values():
-        checked.update(op for op in function.ops if _has_float_result(op) and _computes(op))
-        ops, source = original_order(module, function)  # A value may be used in another stream.
-        dependence = DataDependence(function, ops, source)
-        exempt.update(
-            op
-            for op in ops
-            if op.results and dependence.of_value(op.results[0]) is Dependence.SHAPES
-        )
-        readers: defaultdict[Value, list[Op]] = defaultdict(list)
-        for op in ops:
-            for value in op.operands if op.name != "np.isnan" else ():
-                readers[source(value)].append(op)
-        returned = set(map(source, function.returns))
-        for softmax in (op for op in ops if op.name == "nn.softmax"):
-            guards = readers[weights := softmax.results[0]]
-            if {op.name for op in guards} == {"np.where"} and weights not in returned:
-                exempt.add(softmax)
-                checked.update(guards)
-    return checked - exempt
+    dependence, returned = DataDependence(function, ops, source), set(map(source, function.returns))
+    cases: dict[Op, bool] = {}
+    readers: defaultdict[Value, list[Op]] = defaultdict(list)
+    for op in ops:
+        if op.results and dependence.of_value(op.results[0]) is Dependence.SHAPES:
+            cases[op] = False
+        for value in op.operands if op.name != "np.isnan" else ():
+            readers[source(value)].append(op)
+    for softmax in (op for op in ops if op.name == "nn.softmax"):
+        guards = readers[weights := softmax.results[0]]
+        if {op.name for op in guards} == {"np.where"} and weights not in returned:
+            cases |= {softmax: False} | dict.fromkeys(guards, True)
+    return cases
 
 
 def _has_float_result(op: Op) -> bool:

@@ -244,16 +244,19 @@ def test_what_follows_from_shapes_alone_counts_as_a_constant():
     assert failure(program, np.float32([np.inf, 1])).kernel == "np.multiply"
 
 
-def test_a_bias_from_distances_is_not_checked_in_a_stream_of_its_own():
-    """The distances feed several heavy branches, as in T5, so the compiler splits them up."""
+@pytest.mark.parametrize("size", [3, 400], ids=["rejoined", "in streams"])
+def test_a_function_with_streams_is_checked_but_for_what_follows_from_shapes(size):
+    def program(positions_of):
+        def branches(x):
+            positions = positions_of(x)
+            d, y = np.abs(positions[:, None] - positions) / 1e3, x[:, None] * x
+            return np.exp(d) @ d @ d @ d @ y, np.where(d == 0, 0, np.log(d)) @ d @ d @ y
 
-    def biased(x):
-        positions = np.arange(x.shape[0], like=x)
-        distances = np.abs(positions[:, None] - positions)
-        bias = np.where(distances < 1, 0, np.log(distances))
-        return np.tanh(x[:, None] * x + positions[:, None]) @ (x[:, None] - x + distances) + bias
+        traced = mlrt.trace(branches, VECTOR)
+        assert "mlrt.async" in traced.text()
+        return traced.with_options(check_numerics=True)
 
-    program = mlrt.trace(biased, VECTOR)
-    assert "mlrt.async" in program.text()
-    checked_result = program.with_options(check_numerics=True)(GOOD)["output_0"]
-    np.testing.assert_allclose(checked_result, program(GOOD)["output_0"], 1e-5)
+    x = np.ones(size, np.float32)
+    from_shapes = program(lambda x: np.arange(x.shape[0], like=x).astype(np.float32))
+    assert np.isfinite(from_shapes(x)["output_1"]).all()
+    assert failure(program(lambda x: x), x).kernel == "np.log"
