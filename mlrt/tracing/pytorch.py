@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -147,7 +148,13 @@ def _logging_warnings() -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="default") as caught:
         yield
     for warning in caught:
-        _log.info("PyTorch's exporter warns: %s", escape_controls(str(warning.message)))
+        message = escape_controls(str(warning.message))
+        # It may be a cache, or state that the program will forget. `nn.LSTM` sets its own list.
+        assigns_state = "assigned during export" in message and any(
+            "._flat_weights[" not in name for name in re.findall(r"self\.\S+", message)
+        )
+        level = logging.WARNING if assigns_state else logging.INFO
+        _log.log(level, "PyTorch's exporter warns: %s", message)
 
 
 @contextlib.contextmanager

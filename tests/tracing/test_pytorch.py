@@ -164,3 +164,18 @@ def test_what_cannot_be_exported_is_explained(torch):
         with pytest.raises(error, match=message):
             mlrt.from_torch(*arguments)
     assert linear.training and counter.calls == 0
+
+
+def test_state_in_a_plain_attribute_gets_a_warning(torch, caplog):
+    def forward(self, x):
+        self.total = self.total + self.lstm(x)[0]
+        return self.total
+
+    def warnings():
+        return [x.message for x in caplog.records if (x.name, x.levelname) == ("mlrt", "WARNING")]
+
+    lstm, x = torch.nn.LSTM(2, 2), torch.ones(1, 2)
+    mlrt.from_torch(lstm, x)
+    assert not warnings()
+    mlrt.from_torch(module_of(torch, forward, lstm=lstm, total=torch.zeros(1, 2)), x)
+    assert ["self.total" in message for message in warnings()] == [True]
