@@ -169,3 +169,9 @@ def test_relative_position_bias_has_the_buckets_of_t5(is_bidirectional, buckets)
     (bias,) = ours("RelativePositionBias", [by_head.reshape(8, 3), *lengths], **options)
     assert bias.shape == (1, 3, 15, 15)
     np.testing.assert_array_equal(bias[0, :, 12], by_head[:, buckets])
+
+
+def test_one_column_of_positions_is_not_repeated_for_each_token():
+    inputs = [floats(2, 3, 16), np.array([[2], [3]]), floats(9, 4), floats(9, 4, seed=1)]
+    with pytest.raises(mlrt.KernelError, match="position_ids needs one for each token"):
+        ours("RotaryEmbedding", inputs)

@@ -319,6 +319,9 @@ def rotary_embedding(
     if len(require_shape(position_ids)) < 2:
         steps = node.index(node.arange(node.dim(y, 2)), "None")
         position_ids = node.add(node.to_scalar(position_ids), steps)
+    else:  # One column would broadcast, and give every row the same position.
+        fits = node.equal(node.dim(position_ids, 1), node.dim(y, 2))
+        position_ids = node.ensure(position_ids, fits, "position_ids needs one for each token")
     rotation = Rotation.at(node, position_ids, cos_cache, sin_cache, interleaved)
     y = rotation.apply(node, y)
     return node.narrow(y if has_heads else merge_heads(node, y), dtype(x))
