@@ -61,6 +61,8 @@ class Service:
         self._engine = Engine(workers, shed=True)
         self._engine.on_call_end = _note_queue_time
         self.catalog, self.pacer = Catalog(), Pacer()
+        # Apart, or under overload a result would miss its deadline behind arrivals and refusals.
+        self._response_pacer = Pacer()
         self.admission = Admission(limits, self._record)
         self.metrics = Metrics(self.catalog, self._engine, lambda: len(self.admission.in_flight))
 
@@ -122,7 +124,7 @@ class Service:
                             protocol.item_tensors(item),
                             False,
                         )
-                        await send_item(await self.pacer.run(encode(request, response)))
+                        await send_item(await self._response_pacer.run(encode(request, response)))
                     outputs = await items.result()
         except OverloadedError:
             self.metrics.shed.labels(model.name).inc()
@@ -132,7 +134,7 @@ class Service:
         computed, wanted = perf_counter(), {name: outputs[name] for name in request.outputs}
         is_final = None if send_item is None else True
         response = InferenceResponse(model.name, model.version, request.id, wanted, is_final)
-        encoded = await self.pacer.run(encode(request, response))
+        encoded = await self._response_pacer.run(encode(request, response))
         durations = model.durations
         durations["compute_input"].add(decoded - began)
         durations["queue"].add(ticket.queued_s)
