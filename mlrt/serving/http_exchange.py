@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -26,11 +27,12 @@ _WATCH_AFTER_S = 0.005
 _CHUNK_BYTES = 256 << 10  # How much is decompressed in one step, or given to the server to send.
 
 
-class ClientWatch:
+class ClientWatch(threading.local):
     """Cancels the requests whose clients stall or leave.
 
     That takes a task for each, which would be a fifth of the cost of a small request. So one timer
-    starts them, for the requests that are still there when it fires.
+    starts them, for the requests that are still there when it fires. Each thread's event loop has
+    its own.
     """
 
     def __init__(self) -> None:

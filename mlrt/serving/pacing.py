@@ -9,6 +9,7 @@ those, the loop accepts connections, answers health checks and fires timeouts.
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Generator
 from time import perf_counter
 from typing import TypeAlias, TypeVar
@@ -19,8 +20,11 @@ Steps: TypeAlias = Generator[None, None, Result]
 _SLICE_S = 0.003  # A new connection takes five iterations of the loop to get its answer.
 
 
-class Pacer:
-    """Gives tasks turns on the event loop, in the order in which they ask."""
+class Pacer(threading.local):
+    """Gives tasks turns on their event loop, in the order in which they ask.
+
+    A mounted application may meet many loops: Starlette's `TestClient` makes one for each request.
+    """
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
@@ -44,6 +48,8 @@ class Pacer:
         """Wait until the loop can spare the time for a step."""
         if not (self._waiting or self._is_spent()):
             return
+        if not self._waiting:
+            self._queue = asyncio.Lock()  # The last one may be bound to an earlier loop.
         self._waiting += 1
         try:
             async with self._queue:

@@ -53,7 +53,7 @@ def no_model_control_error() -> RequestError:
 
 
 class Service:
-    """Runs requests for the models in its `catalog`. Use it from one event loop."""
+    """Runs requests for the models in its `catalog`."""
 
     def __init__(self, limits: Limits, workers: int | None, access_log: bool = False) -> None:
         self.limits, self._has_access_log = limits, access_log

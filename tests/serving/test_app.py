@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import fastapi
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import uvicorn
 
 import mlrt
-from mlrt.serving import InferenceApp, app
+from mlrt.serving import InferenceApp, app, pacing
 from mlrt_ops.cpu import assembler
 from tests.serving.fixtures import GOOD, ROWS, under_asyncio
 from tests.serving.test_repository import publish
@@ -55,11 +57,28 @@ async def test_it_is_mounted_behind_authentication(tmp_path, monkeypatch):
             status, response = await ask(port, f"{base}/{path}", body, KEY)
             assert (status, list(response)) == (wanted, ["error"])
         publish(tmp_path, "times/2/model.mlrt", 2)
-        while (await ask(port, f"{base}/times/infer", GOOD, KEY))[1]["outputs"][0]["data"] != [
-            2,
-            4,
-        ]:
+        infer = f"{base}/times/infer"
+        while (await ask(port, infer, GOOD, KEY))[1]["outputs"][0]["data"] != [2, 4]:
             await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_it_serves_many_event_loops(threads, monkeypatch):
+    monkeypatch.setattr(pacing, "_SLICE_S", 0)  # So that requests queue for their turns.
+    site = InferenceApp({"m": mlrt.trace(lambda x: -x, ROWS)})
+    scope = {"type": "http", "method": "POST", "path": "/v2/models/m/infer", "headers": []}
+
+    async def post():
+        inbox, sent = asyncio.Queue(), asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": json.dumps(GOOD).encode()})
+        await site(scope, inbox.get, sent.put)
+        return sent.get_nowait()["status"]
+
+    async def burst():
+        return await asyncio.gather(*(post() for _ in range(8)))
+
+    with ThreadPoolExecutor(threads) as pool:
+        assert list(pool.map(lambda _: asyncio.run(burst()), range(6))) == [[200] * 8] * 6
 
 
 @under_asyncio

@@ -207,3 +207,22 @@ async def test_fallbacks_are_counted_and_requests_logged(caplog):
     assert [n for key, n in samples.items() if key[0] == "mlrt_try_call_fallbacks_total"] == [1]
     lines = [r.getMessage().split()[1:4] for r in caplog.records if r.name == "mlrt.access"]
     assert lines == [["HTTP", "look_up/1", "200"], ["HTTP", r"'a\nb'", "404"]]
+
+
+@under_asyncio
+async def test_a_result_does_not_queue_behind_arrivals():
+    async with serving() as server:
+        asking = asyncio.create_task(ask(server.port, SLOW, GOOD))
+        await server.started.acquire()
+        arrivals = [asyncio.create_task(server.service.pacer.run(busy_steps())) for _ in range(300)]
+        server.go.set()
+        assert (await asking)[0] == 200
+        assert sum(task.done() for task in arrivals) < len(arrivals) / 2
+        for task in arrivals:
+            task.cancel()
+
+
+def busy_steps():
+    """Take a whole turn, and end."""
+    yield from ()
+    time.sleep(0.004)
