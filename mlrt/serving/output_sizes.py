@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -68,9 +69,9 @@ class OutputSizes:
         sizes = await asyncio.to_thread(self._predict, shapes, values)
         if sizes is not None:
             protocol.check_response_size(sum(sizes[name] for name in wanted), limit)
-            if len(self._accepted) >= _MAX_REMEMBERED:
-                self._accepted.clear()
-            self._accepted.add(key)
+        if len(self._accepted) >= _MAX_REMEMBERED:
+            self._accepted.clear()
+        self._accepted.add(key)
 
     def _find_sizing_inputs(self) -> list[str]:
         ports, shapes = entries_of(self._program)[0].signature, nominal_shapes(self._program)
@@ -114,13 +115,13 @@ class OutputSizes:
             simulation.run(call())
         except Error:  # The run will say what is wrong with these inputs.
             return None
-        if not outputs or interpreter.assumed_shapes or interpreter.assumed_branches:
+        if not outputs or interpreter.has_guessed:
             return None
         return {name: value.nbytes for name, value in zip(entry.outputs, outputs, strict=True)}
 
 
 def _may_hold_sizes(dtype: dtypes.DType, shape: Sequence[int]) -> bool:
-    return dtype.kind in "iuf" and np.prod(shape) <= types.MAX_KNOWN_VALUES
+    return dtype.kind in "iuf" and math.prod(shape) <= types.MAX_KNOWN_VALUES
 
 
 def _magnitudes(numbers: Any) -> bytes:

@@ -58,6 +58,25 @@ def test_a_model_whose_outputs_are_bounded_by_its_inputs_is_not_checked(tmp_path
 
 
 @under_asyncio
+async def test_a_loop_that_may_end_early_is_not_refused_for_its_most_trips(tmp_path):
+    program = graph(
+        tmp_path,
+        """(int64 most, float[100] x) => (float[?,100] y) <bool yes = {1}> {
+            y = Loop(most, yes) <body = b (int64 i, bool c) => (bool more, float[100] row) {
+                total = ReduceSum<keepdims = 0>(x)
+                trip = Cast<to = 1>(i)
+                more = Less(trip, total)
+                row = Neg(x)
+            }>
+        }""",
+    )
+    async with serving({"m": program}, max_response_bytes=1000) as server:
+        request = {"inputs": [tensor("most", [10**9], shape=[]), tensor("x", [0] * 100, "FP32")]}
+        status, body = await ask(server.port, "/v2/models/m/infer", request)
+    assert (status, body["outputs"][0]["shape"]) == (200, [1, 100])
+
+
+@under_asyncio
 async def test_a_request_for_terabytes_gets_413_and_bad_values_400(tmp_path):
     zeros = graph(tmp_path, "(int64[1] n) => (float[?] y) { y = ConstantOfShape(n) }")
     count = mlrt.trace(lambda n: np.arange(n[0], like=n) * 0.5, mlrt.TensorSpec((1,), "int64"))
