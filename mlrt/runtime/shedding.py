@@ -37,6 +37,9 @@ _HOPELESS_SHARE = 0.8
 # For this long after a call is late, a burst is not counted on to share its cost. That guess may be
 # why, and late calls do not get measured.
 _CAUTION_S = 10.0
+# If a prediction is so low that all admitted calls are late, none is measured. So it grows by this
+# factor for each one that began its work, and during whose life no other succeeded.
+_UNMEASURED_STEP_UP = 1.5
 _MAX_SCANNED = 256  # Of the calls ahead. Any more are taken to be like the last of these.
 
 
@@ -50,6 +53,8 @@ class Ticket:
     service: ServiceTime
     timeout: float | None
     order: tuple[Any, ...]  # Its key in the order of service.
+    earlier_successes: int  # Those of its function, when it was admitted.
+    is_expected_on_time: bool = False  # Despite a predicted wait for a worker.
     is_borderline: bool = False  # Whether a larger margin could have shed it.
     is_probe: bool = False  # Whether it was admitted against its prediction, to measure it.
 
@@ -65,7 +70,7 @@ class _Function:
 
     def __init__(self, entry: Entry) -> None:
         self.name, self.times, self.margin = entry.name, ServiceTimes(entry), _MIN_MARGIN
-        self.live_calls, self.late_at = 0, -math.inf
+        self.live_calls, self.successes, self.late_at = 0, 0, -math.inf
         # An `OverloadedError` means that the call has done nothing, so that it can be made again.
         self.may_drop_late = not (entry.effects.impure or entry.effects.ordering_keys)
 
@@ -95,7 +100,7 @@ class Shedder:
         with self._lock:
             service = function.times.predict(arguments, self._company(function))
             order = (call.urgency, call.seniority, id(call))
-            ticket = Ticket(self, call, function, service, timeout, order)
+            ticket = Ticket(self, call, function, service, timeout, order, function.successes)
             position = bisect.bisect(self._tickets, order, key=_order)
             if timeout is not None and self._tickets:
                 self._check(ticket, timeout, position, running)
@@ -126,9 +131,7 @@ class Shedder:
             function.live_calls -= 1
             if now > call.urgency.deadline:
                 function.late_at = now
-            # A call that was cut short shows only that it needs at least what it had.
-            if call.succeeded or call.service_s > ticket.service.seconds:
-                ticket.service.record(call.service_s, now)
+            _learn_service_time(ticket, now)
             if ticket.is_borderline and now > call.urgency.deadline:
                 function.margin = min(_MAX_MARGIN, function.margin + _MARGIN_STEP_UP)
             elif call.succeeded:
@@ -185,6 +188,7 @@ class Shedder:
         wait_s, own_s = self._forecast(ticket, position, running)
         margin, service, now = ticket.function.margin, ticket.service, perf_counter()
         if (wait_s + own_s) * margin <= timeout:
+            ticket.is_expected_on_time = wait_s > 0
             ticket.is_borderline = wait_s > 0 and (wait_s + own_s) * _MAX_MARGIN > timeout
             return
         # Whether the runtime is idle is asked only now, since that may look at every call.
@@ -207,6 +211,23 @@ class Shedder:
             f"@{escape_controls(ticket.function.name)} cannot meet its timeout of {limit}: "
             f"its predicted cost is {own}, and the work ahead of it takes {wait}"
         )
+
+
+def _learn_service_time(ticket: Ticket, now: float) -> None:
+    """Correct the prediction for calls like one that has ended."""
+    call, function, service = ticket.call, ticket.function, ticket.service
+    if call.succeeded:
+        function.successes += 1
+        service.record(call.service_s, now)
+    elif (
+        ticket.is_expected_on_time
+        and now > call.urgency.deadline
+        and call.service_s
+        and function.successes == ticket.earlier_successes
+    ):
+        service.record(max(call.service_s, service.seconds) * _UNMEASURED_STEP_UP, now)
+    elif call.service_s > service.seconds:  # It was cut short, so it needs at least what it had.
+        service.record(call.service_s, now)
 
 
 def _order(ticket: Ticket) -> Any:

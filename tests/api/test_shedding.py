@@ -1,7 +1,9 @@
 """`open_runtime(shed=True)`. Costs are in minutes, so that no real delay changes an outcome."""
 
 import math
+import types
 
+import attrs
 import numpy as np
 import pytest
 import trio
@@ -261,6 +263,27 @@ async def test_the_margin_grows_when_admitted_calls_are_late_and_then_shrinks(mo
         for _ in range(30):
             await runtime.run(desk.program, 1)
         assert function.margin == before
+
+
+@pytest.mark.parametrize(
+    ("service_s", "another_succeeded", "grows"),
+    [(1, False, True), (1, True, False), (0, False, False)],
+)
+async def test_a_prediction_grows_while_calls_begin_but_none_ends_in_time(
+    service_s, another_succeeded, grows
+):
+    desk = Desk(MINUTE)
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        await desk.occupy(runtime)
+        await desk.enqueue(runtime, 1, timeout=3 * MINUTE)
+        (ticket,) = (x for x in runtime._engine.shedder._tickets if x.timeout)
+        before, urgency = ticket.service.seconds, ticket.call.urgency
+        cut_short = types.SimpleNamespace(succeeded=False, service_s=service_s, urgency=urgency)
+        ticket.function.successes += another_succeeded
+        for _ in range(2):  # The median ignores one.
+            shedding._learn_service_time(attrs.evolve(ticket, call=cut_short), urgency.deadline + 1)
+        assert (ticket.service.seconds > before) == grows
+        desk.open.set()
 
 
 def test_shed_is_a_flag():
