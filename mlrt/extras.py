@@ -27,6 +27,7 @@ REQUIREMENTS = {
     ],
     "tflite": ["tflite>=2.18"],
     "torch": ["onnxscript>=0.5", "torch>=2.9"],
+    "xla": ["jax>=0.10.2"],
 }
 
 

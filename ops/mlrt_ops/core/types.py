@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from mlrt_ops.core import dims, dtypes
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
 from mlrt_ops.core.dtypes import Array, DType
 
@@ -18,6 +19,7 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**48
 MAX_KNOWN_VALUES = 64  # The most elements in `TensorType.values`.
 MAX_LIST_DEPTH = 64
+_TENSORS = (np.ndarray, np.generic, DeviceTensor)
 
 
 class RuleError(ValueError):
@@ -217,7 +219,7 @@ def innermost_type(type: Type) -> Type:
 
 def type_of(value: object) -> Type:
     """The exact type of a run-time value, for messages and for planning."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _TENSORS):
         return TensorType(value.dtype, value.shape)
     if isinstance(value, TensorList):
         return ListType(type_of(value[0]) if len(value) else TENSOR)
@@ -345,7 +347,7 @@ def check(value: object, declared: Type, sizes: dict[str, int]) -> None:
         return
     if not is_data(declared):
         return
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _TENSORS):
         if isinstance(declared, NamedType):
             return
         if not isinstance(declared, ListType) and value.dtype == declared.dtype:

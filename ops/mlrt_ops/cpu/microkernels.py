@@ -51,13 +51,18 @@ class VectorUnit:
         return self.integer_dot in ("vnni", "pmadd")
 
 
+def host_features() -> dict[str, bool]:
+    """Returns NumPy's table of the instruction sets that the host CPU has or lacks."""
+    return getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+
+
 @functools.cache
 def vector_unit() -> VectorUnit:
     """Returns the host CPU's SIMD width and number of registers.
 
     It asks NumPy and not LLVM, so that a plan's cost can be predicted without llvmlite.
     """
-    features = getattr(np._core._multiarray_umath, "__cpu_features__", {})  # type: ignore[attr-defined]
+    features = host_features()
     if features.get("AVX512_SKX"):
         return VectorUnit(16, 32, "vnni" if features.get("AVX512VNNI") else "pmadd", True)
     if features.get("ASIMD"):

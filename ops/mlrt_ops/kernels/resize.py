@@ -54,7 +54,7 @@ def _shape(x: Shape, *_: Shape, size: Shape, axes: Sequence[int] | None, **other
     return tuple(changed.get(axis, dim) for axis, dim in enumerate(x))
 
 
-def _plan_resize(
+def plan_resize(
     before: Sequence[int],
     after: Sequence[int],
     scales: Array | None,
@@ -84,7 +84,7 @@ def _resize(
     x: Array, scales: Array | None = None, region: Array | None = None, **attributes: Any
 ) -> Array:
     shape: Any = _shape(x.shape, **attributes)
-    steps = _plan_resize(x.shape, shape, scales, region, attributes)
+    steps = plan_resize(x.shape, shape, scales, region, attributes)
     nearest = attributes["mode"] == "nearest"
     if not math.prod(shape):
         return np.empty(shape, x.dtype)
@@ -104,7 +104,7 @@ def _resize(
 def _resize_transpose(cotangent: Array, scales: Array, region: Array, **attributes: Any) -> Array:
     shape: Any = _shape(cotangent.shape, **attributes)
     result = dtypes.widen(cotangent) if cotangent.size else np.zeros(shape, cotangent.dtype)
-    for step in reversed(_plan_resize(shape, cotangent.shape, scales, region, attributes)):
+    for step in reversed(plan_resize(shape, cotangent.shape, scales, region, attributes)):
         result = step.apply_transpose(result, shape[step.axis])
     return np.array(result, cotangent.dtype, order="C")
 
