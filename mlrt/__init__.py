@@ -7,6 +7,7 @@ The public API is the names here, and those of `mlrt.nn`, `mlrt.testing`, `mlrt.
 import importlib
 import typing
 
+from mlrt.api.devices import Device, devices
 from mlrt.api.futures import Future, Promise
 from mlrt.api.items import AsyncItems, Items
 from mlrt.api.kernels import kernel
@@ -62,6 +63,7 @@ __all__ = [
     "CallStatistics",
     "DeadlineError",
     "DeadlockError",
+    "Device",
     "Error",
     "Estimate",
     "Explanation",
@@ -96,6 +98,7 @@ __all__ = [
     "case",
     "cond",
     "cost",
+    "devices",
     "emit",
     "export",
     "fit_memory",

@@ -40,9 +40,10 @@ from mlrt.ir.graph import ENTRY, Module
 from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
 from mlrt.passes.tie_dims import with_tied_signature
 from mlrt.plan.planner import plan_module
-from mlrt.runtime import engine
+from mlrt.runtime import engine, variants
 from mlrt.runtime.binding import overloaded_name
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.variants import Variant
 from mlrt.values.active_trace import RECORDER
 from mlrt_ops.host.garbage import collector_paused, trim_heap
 
@@ -75,7 +76,10 @@ class Program(Runnable):
         effects = EffectAnalysis(module).functions
         self._module = module
         self._entries = {
-            name: Entry(module, name, linked, effects[name]) for name in module.exports
+            name: variants.placed_by_its_ops(module, name)
+            if variants.uses_devices(module, name)
+            else Entry(module, name, linked, effects[name])
+            for name in module.exports
         }
         # For each exported function, an entry for each of its signatures.
         self._overloads: dict[str, list[Entry]] = {}
@@ -165,8 +169,8 @@ class Program(Runnable):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.default_engine()
         entry = self._chosen[0] if len(self._chosen) == 1 else self._entry_for(inputs, named)
-        if self._check_numerics:
-            entry = entry.with_checks()
+        if self._variant:
+            entry = variants.select(entry, self._variant)
         return runner.run_sync(entry, inputs, named, self._timeout, self._priority)
 
     __call__ = run_sync
@@ -186,8 +190,8 @@ class Program(Runnable):
             return recorder.call_program(self, inputs, named)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
         entry = self._entry_for(inputs, named)
-        if self._check_numerics:
-            entry = entry.with_checks()
+        if self._variant:
+            entry = variants.select(entry, self._variant)
         return await runner.run(entry, inputs, named, self._timeout, self._priority)
 
     def batched(
@@ -231,13 +235,13 @@ class Program(Runnable):
 
         attributes = batch_attributes(max_batch_size, max_delay, pad, assume_independent)
         module, names = self._module, []
-        for entry in entries_of(self):
+        for entry in unplaced_entries(self):
             names.append(entry.name)
             if dim_labels.has_repeats(entry.signature):  # A call whose sizes disagree runs alone.
                 module, untied_name = with_tied_signature(module, entry.name)
                 names.append(untied_name)
             module = batched_program.wrap(module, entry.name, attributes, pad)
-        return with_options_of(program_entered_at(module, names), self)
+        return with_options_of(program_entered_at(module, names), self).with_options()
 
     def batch_statistics(self) -> BatchStatistics:
         """Return how many requests have been batched so far, and in how many batches."""
@@ -341,7 +345,7 @@ class Program(Runnable):
         problems = []
         for entry in self._chosen or [self._entry]:
             try:
-                entry.bind(inputs, named)
+                variants.placed(entry, self._variant or Variant()).bind(inputs, named)
             except InputError as error:
                 problems.append(f"\n  {escape_controls(entry.name)}: {error}")
             else:
@@ -350,7 +354,16 @@ class Program(Runnable):
 
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
         entry = self._entry_for(inputs, named)
-        return entry.with_checks() if self._check_numerics else entry, inputs, named, None
+        return (
+            variants.select(entry, self._variant) if self._variant else entry,
+            inputs,
+            named,
+            None,
+        )
+
+    def _place_now(self) -> None:
+        for entry in self._chosen if self._variant else ():
+            variants.select(entry, self._variant or Variant())
 
     def _refuse_omitted(self, function: str) -> None:
         if (reason := self._module.omitted.get(function)) is not None:
@@ -538,6 +551,12 @@ def module_of(program: Program) -> Module:
 
 def entries_of(program: Program) -> Sequence[Entry]:
     """Return an entry for each signature of the chosen function, or raise `InputError` if none."""
+    variant = program._variant or Variant()
+    return [variants.placed(entry, variant) for entry in unplaced_entries(program)]
+
+
+def unplaced_entries(program: Program) -> Sequence[Entry]:
+    """Return what `entries_of` does, whatever the program's options say of devices."""
     return program._chosen or [program._entry]
 
 

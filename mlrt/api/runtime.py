@@ -14,6 +14,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
+from mlrt.api.devices import Device, device_name
 from mlrt.api.futures import Future
 from mlrt.api.items import AsyncItems, Items, open_items, open_items_sync
 from mlrt.api.queues import Queue
@@ -23,6 +24,7 @@ from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime.emitting_call import EmittingCall
 from mlrt.runtime.engine import Engine, default_engine, substitute
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.variants import Variant, numerics_error
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
@@ -51,7 +53,7 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
 
     _timeout: float | None = None
     _priority = 0
-    _check_numerics = False
+    _variant: Variant | None = None  # None if all those options are at their defaults.
     _engine: Engine | None = None
 
     def with_options(
@@ -61,6 +63,8 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
         runtime: Runtime | None = _UNCHANGED,
         priority: int | None = _UNCHANGED,
         check_numerics: bool | None = _UNCHANGED,
+        device: str | Device | None = _UNCHANGED,
+        keep_on_device: bool | None = _UNCHANGED,
     ) -> Self:
         """Return a copy whose calls have other options. It shares the code and the variables.
 
@@ -74,13 +78,17 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
                 them. The default is 0, and it may be negative.
             check_numerics: Whether the first NaN or infinity is a `KernelError`, which names the op
                 that gave it. Such calls are slower. docs/debugging.md has the rules.
+            device: Where calls compute: one of `mlrt.devices()`, or its name. docs/devices.md has
+                the rules.
+            keep_on_device: Whether the results stay there, as `jax.Array`s.
 
         Returns:
             The copy.
 
         Raises:
             InputError: `timeout` is not a number of zero or more, `runtime` is not a `Runtime`,
-                `priority` is not an integer, or `check_numerics` is not a bool.
+                `priority` is not an integer, a flag is not a bool, or there is no such device.
+            ProgramError: The program cannot be placed on a device.
 
         Example:
             >>> negate = mlrt.function(np.negative).with_options(timeout=60)
@@ -102,10 +110,13 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             other._priority = check_count(
                 "priority", 0 if priority is None else priority, -_MAX_PRIORITY, _MAX_PRIORITY
             )
-        if check_numerics is not _UNCHANGED:
-            is_given = check_numerics is not None
-            other._check_numerics = is_given and check_flag("check_numerics", check_numerics)
+        other._variant = _with_changes(self._variant, check_numerics, device, keep_on_device)
+        if other._variant and other._variant.device:
+            other._place_now()
         return other
+
+    def _place_now(self) -> None:
+        """Plan the code for the chosen device now, if possible, and not in the first call."""
 
     @abc.abstractmethod
     def run_sync(self, /, *inputs: Any, **named: Any) -> Any:
@@ -182,6 +193,21 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
     @abc.abstractmethod
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
         """Choose the code for a call with these arguments, compiling it if need be."""
+
+
+def _with_changes(
+    variant: Variant | None, check_numerics: Any, device: Any, keep_on_device: Any
+) -> Variant | None:
+    variant = variant or Variant()
+    for name, flag in (("check_numerics", check_numerics), ("keep_on_device", keep_on_device)):
+        if flag is not _UNCHANGED:
+            changes: Any = {name: flag is not None and check_flag(name, flag)}
+            variant = variant._replace(**changes)
+    if device is not _UNCHANGED:
+        variant = variant._replace(device=None if device is None else device_name(device))
+    if variant.check_numerics and variant.takes_device_tensors:
+        raise numerics_error()
+    return variant if any(variant) else None
 
 
 class Runtime:
@@ -442,7 +468,7 @@ def portable_options(runnable: Runnable) -> dict[str, Any]:
     options = {
         "timeout": runnable._timeout,
         "priority": runnable._priority or None,
-        "check_numerics": runnable._check_numerics or None,
+        **{name: x or None for name, x in (runnable._variant or Variant())._asdict().items()},
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -458,5 +484,5 @@ def with_options_of(runnable: _Runnable, source: Runnable) -> _Runnable:
     """Return a copy of `runnable` that has all the options of `source`."""
     other = copy.copy(runnable)
     other._timeout, other._priority = source._timeout, source._priority
-    other._engine, other._check_numerics = source._engine, source._check_numerics
+    other._engine, other._variant = source._engine, source._variant
     return other

@@ -106,7 +106,7 @@ class Variable(NDArrayOperatorsMixin):
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype of every value that the variable holds."""
-        return self._cell.value.dtype
+        return self._cell.in_place().dtype
 
     def read(self) -> Any:
         """Return the current value, as a read-only array that later writes do not change."""

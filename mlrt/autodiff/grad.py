@@ -8,7 +8,7 @@ import keyword
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlrt.api.program import Program, entries_of
+from mlrt.api.program import Program, unplaced_entries
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
 from mlrt.autodiff import boundary
@@ -190,7 +190,7 @@ def _input_specs(
     Empty unless the program has one entry point, whose inputs are ranked tensors with names that
     Python allows for parameters.
     """
-    entry, *other_entries = entries_of(program)
+    entry, *other_entries = unplaced_entries(program)
     if other_entries:
         return ()
     specs = []

@@ -63,13 +63,18 @@ class Batcher:
         shares_passes: Whether requests that are not joined share their passes over the weights.
     """
 
-    def __init__(self, module: Module, op_attributes: Attributes, location: Location) -> None:
+    def __init__(
+        self, module: Module, op_attributes: Attributes, location: Location, on_device: bool = False
+    ) -> None:
         name = op_attributes["callee"].name
         ops = [op for function in module.bottom_up([name]) for op in function.ops]
         if any(op.definition is control.BATCH and name in op.callees() for op in ops):
             raise location.error(f"@{name} cannot be batched from inside itself")
         self.waits_outside = any(map(_waits_outside, ops))
         self.layout, self.shares_passes = _choose_methods(module, op_attributes, location, ops)
+        if on_device:
+            self.layout, self.shares_passes = _device_layout(module, op_attributes, location), False
+        self._on_devices: Batcher | None = None
         self.location, self.parameter_count = location, len(module.functions[name].params)
         self.max_rows: int = op_attributes["max_batch_size"]
         self.max_delay: float = op_attributes["max_delay"]
@@ -89,8 +94,20 @@ class Batcher:
         self.counted_in: list[Tally] = []  # The `copies` of each op that this op was copied from.
 
     def statistics(self) -> BatchStatistics:
-        padding_differs = self.padding_checker.failed
-        return BatchStatistics(self.requests, self.batches, self.failed_batches, padding_differs)
+        parts = [self, self._on_devices] if self._on_devices else [self]
+        return BatchStatistics(
+            sum(part.requests for part in parts),
+            sum(part.batches for part in parts),
+            sum(part.failed_batches for part in parts),
+            any(part.padding_checker.failed for part in parts),
+        )
+
+    def for_devices(self, module: Module, op: Op) -> Batcher:
+        """Return the batcher of this one's `op` where that is placed. It can only join rows."""
+        if self._on_devices is None:
+            op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
+            self._on_devices = Batcher(module, op_attributes, self.location, on_device=True)
+        return self._on_devices
 
     def run_batch(
         self, call: CallContext, callee: Callable[..., Frame], requests: Sequence[Request]
@@ -177,6 +194,19 @@ def _choose_methods(
     return (None, True) if shareable >= _LARGE_WEIGHT_BYTES else (layout, not layout.pad)
 
 
+def _device_layout(module: Module, op_attributes: Attributes, location: Location) -> Layout:
+    callee = module.functions[op_attributes["callee"].name].signature
+    try:
+        if all(axis == SHARED for axis in control.batch_axes(callee, op_attributes)):
+            raise location.error(f"@{callee.name} has no batch axis")
+        if emit := find_emit(module, callee.name):
+            raise emit.location.error("mlrt.emit cannot be batched")
+        return Layout(module, op_attributes, location)
+    except ProgramError as refusal:
+        advice = "On a device, calls merge only by joining their rows, so leave out the batching."
+        raise ProgramError(f"{refusal}\n{advice}") from None
+
+
 def _waits_outside(op: Op) -> bool:
     definition = op.definition
     return bool(definition.effects.waits_on if isinstance(definition, Kernel) else definition.waits)
@@ -196,3 +226,10 @@ def batcher_of(module: Module, op: Op) -> Batcher:
     return batchers.get(key) or batchers.setdefault(
         key, Batcher(module, op_attributes, op.location)
     )
+
+
+def set_batcher(module: Module, op: Op, batcher: Batcher) -> None:
+    """Choose the batcher of `op` in a placed module, whose launches no analysis can see into."""
+    op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
+    batchers = _batchers.setdefault(module.functions[op_attributes["callee"].name], {})
+    batchers[tuple(op_attributes.items())] = batcher

@@ -24,6 +24,7 @@ def explain(
     file: File,
     shapes: Shapes = None,
     inputs: Inputs = None,
+    device: options.Device = None,
     workers: Workers = None,
     times: Times = None,
     trips: Trips = None,
@@ -33,5 +34,5 @@ def explain(
 ) -> None:
     """Show which parts of a call run as native code, and why the others do not."""
     program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
-    explanation = program.explain(workers=workers, **query)
+    explanation = program.with_options(device=device).explain(workers=workers, **query)
     print(json.dumps(explanation.to_dict()) if as_json else explanation)

@@ -76,6 +76,9 @@ Tensors = Annotated[
         "--tensor", metavar="NAME", help="Give this tensor of a model, in place of its outputs."
     ),
 ]
+Device = Annotated[
+    str | None, typer.Option(metavar="D", help="Where to compute, such as cuda:0. Default: cpu.")
+]
 Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
 Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
 Times = Annotated[

@@ -124,6 +124,7 @@ def profile(
         Path | None, typer.Option(metavar="T.json", help="Write a trace, for Perfetto.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="R.html", help="Write a page.")] = None,
+    device: options.Device = None,
     workers: Workers = None,
     timeout: Timeout = None,
     function: Function = None,
@@ -138,10 +139,11 @@ def profile(
     _check_output_paths(file, [path for _, path in writers if path is not None])
     if file.suffix.lower() != ".json":
         sizes = options.parse_shapes(shapes)
-        program = options.load_program(file, kernels, function).with_options(timeout=timeout)
+        program = options.load_program(file, kernels, function)
+        program = program.with_options(timeout=timeout, device=device)
         input_values = tensor_io.read_inputs(inputs or [], program.input_names)
         result = profile_runs(program, Engine(workers), input_values, sizes, runs)
-    elif inputs or shapes or runs or workers or function or timeout is not None:
+    elif inputs or shapes or runs or workers or device or function or timeout is not None:
         raise InputError(f"{file}: a saved profile is not run again, so it takes no such options")
     else:
         result = Profile.load(file)

@@ -28,6 +28,7 @@ def run(
     check_numerics: Annotated[
         bool, typer.Option("--check-numerics", help="Fail at the first NaN or infinity.")
     ] = False,
+    device: options.Device = None,
     workers: Workers = None,
     timeout: Timeout = None,
     kernels: Kernels = None,
@@ -37,7 +38,7 @@ def run(
     if output is not None and output.suffix.lower() != ".npz":
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
     program = options.load_program(file, kernels, function, tensors)
-    program = program.with_options(timeout=timeout, check_numerics=check_numerics)
+    program = program.with_options(timeout=timeout, check_numerics=check_numerics, device=device)
     input_values = tensor_io.read_inputs(inputs or [], program.input_names)
     program = with_engine(program, Engine(workers))
     if any(entry.effects.emits for entry in entries_of(program)):

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 
 import typer
 
+from mlrt.api.devices import device_name
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
 from mlrt.errors import Error, InputError
@@ -111,6 +112,7 @@ def serve(
     access_log: Annotated[
         bool, typer.Option("--access-log", help="Log a line for each inference request.")
     ] = False,
+    device: options.Device = None,
     workers: Workers = None,
     kernels: Kernels = None,
 ) -> None:
@@ -147,6 +149,7 @@ def serve(
         pad={size: _parse_fill(size, text) for size, text in fills.items()},
         independent_kernels=assume_independent or (),
         warm_up=options.parse_shapes(warm_up),
+        device=device and device_name(device),
     )
     files = _parse_pairs(models, "NAME=FILE")
     if not files and repository is None:

@@ -14,6 +14,7 @@ from mlrt.codegen.python_source import Source
 from mlrt.eventlog.events import ResultsSeen
 from mlrt.eventlog.recording import FunctionEntered, OpStarted
 from mlrt.execution.inline_form import NeedsScheduler
+from mlrt.ir import device_ops
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.data_dependence import shape_needs_elements
@@ -52,7 +53,7 @@ class LogWriter:
     def around_op(self, op: Op) -> Iterator[None]:
         """Log a control op or user's kernel around the lines written inside the `with`."""
         source = self._source
-        if self._op_ids is None:
+        if self._op_ids is None or op.definition in device_ops.ALL:  # Those log for themselves.
             yield
             return
         kind, op_id = self._op_ids[op].kind, source.refer(self._op_ids[op])

@@ -15,7 +15,7 @@ from mlrt.codegen.control_writer import ControlWriter, OpWriter
 from mlrt.execution import async_ops, parallel_loops, variable_ops
 from mlrt.execution.context import MAX_DEPTH
 from mlrt.execution.inline_form import NeedsScheduler
-from mlrt.ir import control
+from mlrt.ir import control, device_ops
 from mlrt.ir.effects import iterations_in_flight
 from mlrt.ir.graph import Op
 from mlrt.ir.item_structure import item_builder
@@ -242,6 +242,13 @@ class GeneratorControlWriter(ControlWriter):
         frame = self._runtime_call(instruction, variable_ops.update, callee, variable=cell)
         self._run_frame(instruction, frame, "yield from")
 
+    def _device_op(self, instruction: Instruction, attributes: Attributes) -> None:
+        from mlrt.execution import launches  # It imports JAX.
+
+        op, op_ids = instruction.op, self._globals.op_ids
+        frame = launches.frame_of(op, op_ids[op] if op_ids else None)
+        self._run_frame(instruction, self._runtime_call(instruction, frame), "yield from")
+
     def _user_kernel(self, op: Op, kernel: Kernel) -> None:
         source = self._source
         run = kernel.bind(op.operand_types, op.attributes)
@@ -279,4 +286,5 @@ _WRITERS: dict[object, OpWriter] = {
     control.DEQUEUE: GeneratorControlWriter._queue,
     control.DEQUEUE_OR: GeneratorControlWriter._queue,
     control.CLOSE_QUEUE: GeneratorControlWriter._queue,
+    **dict.fromkeys(device_ops.ALL, GeneratorControlWriter._device_op),
 }

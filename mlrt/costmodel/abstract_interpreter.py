@@ -15,7 +15,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from mlrt.costmodel import abstract_values
+from mlrt.costmodel import abstract_devices, abstract_values
 from mlrt.costmodel.abstract_regions import run_native_region
 from mlrt.costmodel.abstract_values import AbstractValue, Buffer
 from mlrt.costmodel.accounting import Accounts
@@ -30,7 +30,7 @@ from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation
 from mlrt.costmodel.step_features import KernelModel, PlanModel, RegionModel
 from mlrt.errors import InputError
 from mlrt.eventlog.recording import FunctionEntered
-from mlrt.ir import control
+from mlrt.ir import control, device_ops
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan import thresholds
@@ -68,7 +68,13 @@ class AbstractInterpreter(Accounts, abc.ABC):
         needs_scheduler: Whether the call has taken a step that no inline form has.
         assumed_branches: How often each branch was assumed to be taken.
         assumed_shapes: The open sizes that were guessed, by the keys with which to give them.
+        device_work_ns: What the work rules say that the host would take for the launches.
+        outputs: The call's results, once it has ended.
     """
+
+    compiles = False  # Whether it is for `warm_up`.
+    device_work_ns = 0.0
+    outputs: Sequence[AbstractValue] = ()
 
     def __init__(
         self,
@@ -159,7 +165,9 @@ class AbstractInterpreter(Accounts, abc.ABC):
         operands = [scope.read(value) for value in op.operands]
         scope.release([value for value in released if value.op is not op])
         run = self.user_kernel if isinstance(op.definition, Kernel) else self.control
-        if op.definition not in _UNREPORTED_OPS and not scope.plan.source.is_compiler_op(op):
+        if op.definition in device_ops.ALL:
+            run = functools.partial(abstract_devices.run, self)
+        elif op.definition not in _UNREPORTED_OPS and not scope.plan.source.is_compiler_op(op):
             backend = Backend.USER if isinstance(op.definition, Kernel) else Backend.CONTROL
             reason = step.reason or scope.decline_reason or _why_alone(op, scope)
             scope.placed = self._place(op, scope, backend, reason)

@@ -18,6 +18,7 @@ from mlrt.costmodel.scenario import Assumption, Scenario
 from mlrt.costmodel.simulator import Busy, Chain, Frame, Outside, Simulation
 from mlrt.costmodel.step_features import Features, RegionModel
 from mlrt.formatting import duration
+from mlrt.ir import device_ops
 from mlrt.ir.graph import Op
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.native_region import NativeRegion
@@ -83,6 +84,8 @@ class Accounts:
         op_id = self.op_ids[op]
         source = "as given" if op_id in self.scenario.times else "its stated cost"
         time = duration(self.scenario.time(op_id, ns))
+        if op.definition in device_ops.ALL and op_id not in self.scenario.times:
+            verb, time, source = "takes", "no time", "since the speed of a device is not known"
         self.assume(op, f"{verb} {time}, {source}", "time", guess=False)
 
     def traffic_since(self, key: object) -> int:

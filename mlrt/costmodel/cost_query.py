@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from mlrt.costmodel import input_shapes
+from mlrt.costmodel import abstract_devices, input_shapes
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Caller, Prediction, Predictor
@@ -102,6 +102,8 @@ def predict(
         raise input_shapes.with_hint(error, assumed) from None
     described = (input_shapes.describe(value.type) for value in inputs)
     assumed_shapes = prediction.interpreter.assumed_shapes
+    notes = [machine.note, assumed_shapes_note(assumed_shapes)]
+    notes += [abstract_devices.NOTE] if entry.is_placed else []
     summary = {
         "function": entry.name,
         "workers": question.workers,
@@ -109,7 +111,7 @@ def predict(
         "assumed_inputs": assumed,
         "assumed_shapes": assumed_shapes,
         "calibrated": machine.calibrated,
-        "note": " ".join(filter(None, [machine.note, assumed_shapes_note(assumed_shapes)])),
+        "note": " ".join(filter(None, notes)),
     }
     return Answer(subject, prediction, machine, summary)
 

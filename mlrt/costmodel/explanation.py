@@ -10,10 +10,13 @@ from typing import Any
 import attrs
 
 from mlrt import formatting
-from mlrt.costmodel import cost_query
+from mlrt.costmodel import abstract_devices, cost_query
+from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.placements import Backend, PlacedOp, Placements
+from mlrt.ir import device_ops
 from mlrt.plan.native_mode import NativeMode
 from mlrt.runtime.entry import Entry
+from mlrt_ops.core.device_tensor import HOST
 from mlrt_ops.cpu.availability import unavailable_reason
 
 _MAX_LISTED_REGIONS = 30
@@ -29,13 +32,14 @@ class Region:
     Attributes:
         backend: "native" for generated machine code, "numpy" for built-in kernels that run one by
             one, "user" for one of your kernels, or "control" for a branch, a loop or a wait that
-            is driven from Python.
+            is driven from Python. A placed program also has "xla" for a launch, and "transfer".
         cost_s: Its predicted time on one worker, over all its runs in a call, with any waiting.
             That of a branch or a loop does not include the functions that it calls.
         location: Where its first op is, in the source or the model.
-        reason: Why it is not native, or None if it is.
+        reason: Why it is not native or on its device, or None if it is. For a transfer, what moves.
         function: The function that it is in.
         ops: The name of each of its ops, or fused groups of ops.
+        device: The name of the device that it runs on, or for a transfer that it moves to.
     """
 
     backend: str
@@ -44,6 +48,7 @@ class Region:
     reason: str | None
     function: str
     ops: tuple[str, ...] = attrs.field(repr=lambda ops: f"<{formatting.plural(len(ops), 'op')}>")
+    device: str = HOST
 
 
 class Explanation:
@@ -51,7 +56,7 @@ class Explanation:
 
     Attributes:
         native_share: The share of the predicted compute that is in native regions, from 0 to 1.
-            Time spent waiting does not count.
+            Time spent waiting does not count. A launch counts as native, at the host's speed.
         regions: The call's regions, function by function, each in program order.
     """
 
@@ -80,7 +85,8 @@ class Explanation:
         path = "inline, on the calling thread" if summary["inline"] else "under the scheduler"
         lines = formatting.paragraph(f"@{summary['function']}({inputs})")
         lines += formatting.paragraph(
-            f"{self.native_share:.0%} of its compute is native, in {native_count:,} of "
+            _device_headline(self.regions)
+            or f"{self.native_share:.0%} of its compute is native, in {native_count:,} of "
             f"{formatting.plural(len(self.regions), 'region')}. A blocking call runs {path}, in "
             f"about {formatting.duration(summary['predicted_s'] * 1e9)}."
         )
@@ -91,6 +97,18 @@ class Explanation:
         if note := cost_query.assumed_shapes_note(summary["assumed_shapes"]):
             lines += formatting.paragraph(note)
         return lines
+
+
+def _device_headline(regions: Sequence[Region]) -> str:
+    """Return the summary of a placed call, or "" for one that launches nothing."""
+    devices = [region.device for region in regions if region.backend == Backend.XLA]
+    transfers = sum(region.backend == Backend.TRANSFER for region in regions)
+    on_host = len(regions) - len(devices) - transfers
+    return "".join(devices) and (
+        f"It has {formatting.plural(len(devices), 'region')} on "
+        f"{' and '.join(dict.fromkeys(devices))}, {on_host:,} on the host, and "
+        f"{formatting.plural(transfers, 'transfer')}. {abstract_devices.NOTE}"
+    )
 
 
 def explain(entries: Sequence[Entry], question: cost_query.Question) -> Explanation:
@@ -110,8 +128,19 @@ def explain(entries: Sequence[Entry], question: cost_query.Question) -> Explanat
         "assumptions": cost_query.assumptions_of(prediction),
         "masks": list(_masks(answer.subject.entry, prediction.interpreter.placements)),
     }
-    share = native_ns / compute_ns if compute_ns else 0.0
-    return Explanation(share, list(map(_region, regions)), summary)
+    device_ns = prediction.interpreter.device_work_ns
+    share = (native_ns + device_ns) / (compute_ns + device_ns) if compute_ns + device_ns else 0.0
+    entry = answer.subject.entry
+    described = [_region(ops, entry) for ops in regions]
+    if not entry.keeps_outputs:
+        described += _transfer_of_outputs(entry, prediction.interpreter.outputs)
+    return Explanation(share, described, summary)
+
+
+def _transfer_of_outputs(entry: Entry, outputs: Sequence[AbstractValue]) -> list[Region]:
+    reason, location = abstract_devices.describe_transfer(outputs, HOST), entry.signature.location
+    ops = (device_ops.TO_HOST.name,)
+    return [Region("transfer", 0.0, str(location), reason, entry.name, ops)] if reason else []
 
 
 def _masks(entry: Entry, placements: Placements) -> Iterator[dict[str, Any]]:
@@ -141,16 +170,29 @@ def _masks_section(masks: Sequence[dict[str, Any]]) -> list[str]:
     return formatting.section("Masks", lines, 0) if lines else []
 
 
-def _region(ops: Sequence[PlacedOp]) -> Region:
-    placement = ops[0].placement
+def _region(ops: Sequence[PlacedOp], entry: Entry) -> Region:
+    placement, first = ops[0].placement, ops[0].op
+    names, device = tuple(op.op_id.name for op in ops), HOST
+    if first.definition is device_ops.LAUNCH:
+        launched = first.attributes["region"]
+        names, device = tuple(op.name for op in launched.ops), launched.device
+    elif first.definition is device_ops.TO_DEVICE:
+        device = first.attributes["device"]
+    reasons = (entry.host_reasons.get((x.op.location, x.op.name)) for x in ops)
     return Region(
         backend=placement.backend.value,
         cost_s=sum(op.compute_ns + op.wait_ns for op in ops) / 1e9,
         location=ops[0].op_id.location,
-        reason=placement.reason,
+        reason="; ".join(dict.fromkeys(filter(None, reasons))) or placement.reason,
         function=placement.function,
-        ops=tuple(op.op_id.name for op in ops),
+        ops=names,
+        device=device,
     )
+
+
+def _has_cost(region: Region) -> bool:
+    """Whether the time of `region` is known. That of a device is known only if it is given."""
+    return region.backend not in (Backend.XLA, Backend.TRANSFER) or region.cost_s > 0
 
 
 def _describe_ops(region: Region) -> str:
@@ -161,14 +203,14 @@ def _describe_ops(region: Region) -> str:
 
 
 def _region_table(regions: Sequence[Region]) -> list[str]:
-    by_cost = sorted(range(len(regions)), key=lambda index: -regions[index].cost_s)
+    by_cost = sorted(range(len(regions)), key=lambda i: (_has_cost(regions[i]), -regions[i].cost_s))
     listed = sorted(by_cost[:_MAX_LISTED_REGIONS])
     total_s = sum(region.cost_s for region in regions)
     rows = [
         (
             str(index + 1),
-            (region := regions[index]).backend,
-            formatting.duration(region.cost_s * 1e9),
+            region.device if (region := regions[index]).backend == Backend.XLA else region.backend,
+            formatting.duration(region.cost_s * 1e9) if _has_cost(region) else "?",
             formatting.share(region.cost_s, total_s),
             _describe_ops(region),
             formatting.short_location(region.location),
@@ -195,9 +237,12 @@ def _reasons(regions: Sequence[Region]) -> list[str]:
         if (more := len(numbers[reason]) - _MAX_REGIONS_PER_REASON) > 0:
             which += f" and {more} more"
         cost = formatting.duration(costs_s[reason] * 1e9)
-        lines += formatting.paragraph(f"{which} ({cost}): {reason}.", "  ")
+        which += f" ({cost})" if _has_cost(regions[numbers[reason][0] - 1]) else ""
+        lines += formatting.paragraph(f"{which}: {reason}.", "  ")
     omitted = len(costs_s) - _MAX_LISTED_REASONS
-    return formatting.section("Why they are not native", lines, omitted) if lines else []
+    is_placed = any(region.backend == Backend.XLA for region in regions)
+    title = "Transfers, and why ops are on the host" if is_placed else "Why they are not native"
+    return formatting.section(title, lines, omitted) if lines else []
 
 
 def _assumptions(assumptions: Sequence[dict[str, Any]]) -> list[str]:

@@ -22,6 +22,8 @@ class Backend(enum.StrEnum):
     NUMPY = "numpy"
     USER = "user"  # A user's kernel.
     CONTROL = "control"  # A branch, a loop or an op of the scheduler's, run from Python.
+    XLA = "xla"  # A launch on a device.
+    TRANSFER = "transfer"  # To or from a device.
 
 
 @attrs.frozen

@@ -103,6 +103,7 @@ class Predictor:
             raise DeadlockError(
                 escape_controls(f"@{name} would deadlock; run it for a report of the cycle")
             )
+        interpreter.outputs = outputs
         history = History(simulation.events.copy(), 0, round(simulation.now))
         return Prediction(interpreter, history, stream.chain, simulation.now, is_inline)
 

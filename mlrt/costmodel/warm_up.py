@@ -52,7 +52,7 @@ def warm_up(entries: Sequence[Entry], question: Question) -> None:
     """Make the plans for calls of the first of `entries` that fits, up to the question's shapes."""
     entry, model, inputs, assumed, scenario = subject_of(entries, question)
     calls, errors = [(inputs, scenario)], []
-    if not question.inputs:
+    if not question.inputs and not entry.is_placed:  # XLA compiles for each shape.
         combinations = itertools.product(
             _calls_up_to(entry, inputs, assumed), _results_up_to(scenario)
         )
@@ -172,7 +172,7 @@ class _Compiler(ControlInterpreter):
 
     entry: Entry
     assumed_length: int
-    has_assumed_length = False
+    compiles, has_assumed_length = True, False
 
     def open_type(self, type: Type, scope: Scope) -> Type:
         """Take the last unknown size, such as a length, to be `assumed_length`."""
@@ -230,7 +230,9 @@ class _Compiler(ControlInterpreter):
         elif op.definition is control.BATCH and self._batcher(op).layout:
             callee = self.model.plan.module.functions[attributes["callee"].name].signature
             axes = control.batch_axes(callee, attributes)
-            for rows in shape_families.one_size_of_each_bucket(attributes["max_batch_size"]):
+            most = attributes["max_batch_size"]
+            sizes = shape_families.one_size_of_each_bucket(most)
+            for rows in range(1, most + 1) if self.entry.is_placed else sizes:
                 batch = [with_size(*pair, rows) for pair in zip(operands, axes, strict=False)]
                 calls.append((callee.name, batch))
         for name, arguments in calls:

@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from mlrt import files, loading
-from mlrt.api.program import Program, entries_of, module_of, program_entered_at
+from mlrt.api.program import Program, module_of, program_entered_at, unplaced_entries
 from mlrt.api.runtime import portable_options
 from mlrt.api.variables import Variable, cell_of
 from mlrt.bytecode import reader, writer
@@ -43,7 +43,7 @@ class SerialisedProgram:
 
 def serialise(program: Program) -> SerialisedProgram:
     """Serialise what the program's entry function can reach, or raise `ProgramError`."""
-    names = [entry.name for entry in entries_of(program)]
+    names = [entry.name for entry in unplaced_entries(program)]
     module = Module({f.name: f for f in module_of(program).bottom_up(names)})
     kernels: dict[str, Op] = {}
     for op in (op for function in module.functions.values() for op in function.ops):

@@ -3,20 +3,24 @@
 A cell's array is read-only, and never changes: a write swaps in another array. So a read needs no
 lock and no copy, and an atomic update is a compare-and-swap that holds no lock while it computes.
 The array is C-contiguous, unless it is one that programs append to in place.
+
+A placed program leaves what it writes on its device. The host's copy is made when it is first read.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
 import numpy as np
 
 from mlrt_ops.core import dims, types
 from mlrt_ops.core.attributes import Kind
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError, TensorType, Type
 from mlrt_ops.host import growth
@@ -40,6 +44,8 @@ class Cell:
     value: Array
     mutable: bool = True
     serial: int = attrs.field(init=False, factory=lambda: next(_serials))  # Creation order.
+    # The value on a device. It is current if `value` is unset, or is this tensor's `host`.
+    resident: DeviceTensor | None = attrs.field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
         if types.dtype_of(self.type) is None:
@@ -56,15 +62,51 @@ class Cell:
     def has_fixed_shape(self) -> bool:
         return isinstance(self.type, TensorType) and dims.static_size(self.type.shape) is not None
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """Fetch `value` from a device. While the host has it, this is never called."""
+            if name != "value":
+                raise AttributeError(name)
+            if (current := self.in_place()) is not self.resident:
+                return current.to_host() if type(current) is DeviceTensor else current
+            value = current.to_host()
+            with _swap_lock:
+                if self.in_place() is current:
+                    self.value = value
+            return value
+
+    def in_place(self) -> Array | DeviceTensor:
+        """Return the current value with no transfer: on a device if it is on one."""
+        with _swap_lock:
+            try:
+                value: Array = object.__getattribute__(self, "value")
+            except AttributeError:
+                assert self.resident is not None
+                return self.resident
+            return self.resident if self.resident and self.resident.host is value else value
+
+    def mirror(self, tensor: DeviceTensor, value: Array) -> DeviceTensor:
+        """Note that `tensor` is a copy of `value`, in case that is still current. Returns it."""
+        with _swap_lock:
+            if self.in_place() is value:
+                tensor.host, self.resident = value, tensor
+        tensor.is_shared = True
+        return tensor
+
+    def check(self, value: Any) -> None:
+        """Raise RuleError unless `value` has the cell's type."""
+        try:
+            types.check(value, self.type, {})
+        except RuleError as error:
+            raise RuleError(f"{self}: {error}") from None
+
     def admit(self, value: Any) -> Array:
         """Check `value` against the cell's type, and return it read-only, ready for `swap`.
 
         A C-contiguous array is not copied, so the caller must hold the only writable reference.
         """
-        try:
-            types.check(value, self.type, {})
-        except RuleError as error:
-            raise RuleError(f"{self}: {error}") from None
+        self.check(value)
         array = np.asarray(value, order=None if growth.is_grown(value) else "C")
         array.flags.writeable = False
         return array.view()  # A view of a read-only array cannot be made writable.
@@ -116,7 +158,7 @@ def swap_all(admitted: Mapping[Cell, Array]) -> None:
             cell.value = new
 
 
-class _Stoppable(Protocol):
+class Stoppable(Protocol):
     @property
     def stopped(self) -> bool: ...
 
@@ -125,7 +167,7 @@ def commit(
     cells: Sequence[Cell],
     arrays: Sequence[Array],
     expected: Iterable[tuple[Cell, Array]],
-    call: _Stoppable,
+    call: Stoppable,
 ) -> bool:
     """Store new arrays of the cells' types, as one atomic step. Returns whether it did.
 
@@ -143,4 +185,28 @@ def commit(
             return False
         # No bytecode runs between the stores, so Ctrl-C cannot separate them.
         list(map(setattr, cells, _VALUE, views))
+    return True
+
+
+def read_in_place(cells: Sequence[Cell]) -> list[Array | DeviceTensor]:
+    """Return the values that the cells have at one instant, each where it is."""
+    with _swap_lock:
+        return [cell.in_place() for cell in cells]
+
+
+@interrupts.protect
+def commit_on_device(
+    cells: Sequence[Cell],
+    tensors: Sequence[DeviceTensor],
+    expected: Iterable[tuple[Cell, DeviceTensor]],
+    call: Stoppable,
+) -> bool:
+    """Do as `commit` does, with values that stay on their device."""
+    with _swap_lock:
+        if call.stopped or any(cell.in_place() is not old for cell, old in expected):
+            return False
+        for cell, tensor in zip(cells, tensors, strict=True):
+            tensor.is_shared, cell.resident = True, tensor
+            with contextlib.suppress(AttributeError):
+                del cell.value
     return True

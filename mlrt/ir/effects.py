@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import attrs
 
-from mlrt.ir import control
+from mlrt.ir import control, device_ops
 from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Module, Op
 from mlrt_ops.core.attributes import Attributes
@@ -77,11 +77,14 @@ def _direct_effects(op: Op, written: set[Cell]) -> EffectSummary:
             user_code=True,
             ordering_keys=frozenset([f"resource {effects.resource}"] if has_resource else []),
         )
-    if (cell := op.attributes.get("variable")) is not None:
+    cells = [op.attributes["variable"]] if "variable" in op.attributes else []
+    if definition is device_ops.LAUNCH:
+        cells = [*op.attributes["region"].reads, *op.attributes["region"].writes]
+    if cells:
         # Reads of a variable that the program never writes need no order. The serial is padded
         # so that the keys sort in creation order.
-        keys = [f"variable {cell.serial:020}"] if cell in written else []
-        return EffectSummary(impure=True, ordering_keys=frozenset(keys))
+        keys = [f"variable {cell.serial:020}" for cell in cells if cell in written]
+        return EffectSummary(impure=True, waits=definition.waits, ordering_keys=frozenset(keys))
     keys = [definition.order] if definition.order else []
     return EffectSummary(
         impure=bool(keys),
@@ -96,12 +99,10 @@ class EffectAnalysis:
 
     def __init__(self, module: Module) -> None:
         self.functions = dict.fromkeys(module.functions, NO_EFFECTS)
-        self._written = {
-            op.attributes["variable"]
-            for function in module.functions.values()
-            for op in function.ops
-            if op.definition in control.WRITES
-        }
+        ops = [op for function in module.functions.values() for op in function.ops]
+        self._written = {op.attributes["variable"] for op in ops if op.definition in control.WRITES}
+        launches = (op for op in ops if op.definition is device_ops.LAUNCH)
+        self._written.update(cell for op in launches for cell in op.attributes["region"].writes)
         callers: defaultdict[str, set[str]] = defaultdict(set)
         for name, function in module.functions.items():
             for op in function.ops:

@@ -32,12 +32,17 @@ KEYS = Kind(
 
 @attrs.frozen
 class Location:
-    """A line of a text file, or a named node of a model."""
+    """A line of a text file, or a named node of a model.
+
+    `device` is where traced code has placed the op. It is here because every pass and every
+    derivative keeps an op's location. It is never printed or saved.
+    """
 
     file: str = ""
     line: int = 0
     column: int = 0
     node: str = ""
+    device: str = ""
 
     def __str__(self) -> str:
         text = escape_controls(self.file) or "<unknown>"

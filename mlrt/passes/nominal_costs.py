@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from mlrt.ir import control
+from mlrt.ir import control, device_ops
 from mlrt.ir.graph import Function, Module, Op
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.dims import Sym
@@ -73,6 +73,8 @@ def _control_cost(op: Op, function_costs: Mapping[str, int]) -> int:
     """Return the time that a control op takes in its own stream, including its callees."""
     if op.definition in (control.ASYNC, control.ASYNC_WHILE):
         return 1
+    if op.definition in device_ops.ALL:  # They wait, for a time that nothing here can know.
+        return 0
     callee_cost = max((function_costs.get(name, _RECURSIVE_NS) for name in op.callees()), default=0)
     return 1 + callee_cost * (
         NOMINAL_TRIPS if op.definition in (control.WHILE, control.MAP_FN) else 1

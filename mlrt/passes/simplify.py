@@ -152,7 +152,7 @@ class _Simplifier:
 
     def _emit_pure(self, op: Op, operands: Sequence[Value]) -> Sequence[Value]:
         """Return the results of a pure op: an equal op's, folded ones, or else those of a copy."""
-        key = (op.definition, *operands, *op.attributes.items())
+        key = (op.definition, op.location.device, *operands, *op.attributes.items())
         if key not in self._emitted:
             # Copying infers types from the new operands. If the copy folds, `live_ops` removes it.
             results = self._builder.copy(op, operands)

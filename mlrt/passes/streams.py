@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from mlrt.ir import control
+from mlrt.ir import control, device_ops
 from mlrt.ir.effects import NO_EFFECTS, EffectAnalysis
 from mlrt.ir.graph import Function, Module, Op
 from mlrt.passes.outline import ChildStream, StreamAssignment, outline
@@ -224,6 +224,9 @@ def _ordered_effects(function: Function, effects: EffectAnalysis) -> Iterator[tu
         summary = effects.of(op)
         if summary is NO_EFFECTS:
             continue
+        # A launch waits, so it gets a stream of its own, where its error could overtake an item.
+        if op.definition is device_ops.LAUNCH and control.EMIT_ORDER in last:
+            yield last[control.EMIT_ORDER], op
         for key in sorted(summary.ordering_keys):
             if key in last:
                 yield last[key], op

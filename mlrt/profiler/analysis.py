@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import attrs
 import numpy as np
 
-from mlrt.costmodel import input_shapes
+from mlrt.costmodel import abstract_devices, input_shapes
 from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Caller, Prediction, Predictor
@@ -163,7 +163,8 @@ def _predict(call: CallLog, history: History, machine: Machine) -> _Predicted:
     prediction = _predict_call(call, history, machine)
     interpreter = prediction.interpreter
     by_op = {op_id: op.taken_ns / op.count for op_id, op in interpreter.totals.items()}
-    notes = []
+    by_op = {op_id: ns for op_id, ns in by_op.items() if not op_id.name.startswith("xla.")}
+    notes = [abstract_devices.NOTE] if call.entry.is_placed else []
     if any(wait.size > 1 for wait in history.batches):
         by_op = {}
         notes.append("The median call ran in a batch, so its kernels have no prediction.")

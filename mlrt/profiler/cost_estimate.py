@@ -125,6 +125,8 @@ def estimate(
     """
     rate = None if rate is None else load_report.check_rate(rate)
     entries, question = prepare_question(program, *arguments)
+    if rate is not None and any(entry.is_placed for entry in entries):
+        raise InputError("a load cannot be simulated on a device, whose speed is not known")
     answer = cost_query.predict(entries, question)
     summary = answer.summary | _summarize(answer.prediction)
 

@@ -23,6 +23,14 @@ _MIN_FALLBACK_SHARE = 0.01
 _TAIL_FACTOR = 2  # A slowest call that took this many times the median needs an explanation.
 _MIN_PAUSE_NS = 1_000_000  # Shorter collections are of young objects, often the profile's own.
 _MIN_TAIL_NS = 1_000_000  # Cold caches explain less than this.
+_OWN_WAIT_ADVICE = "Make it faster or cache it. The timeout of an `mlrt.try_call` bounds the wait."
+_QUEUE_ADVICE = "Speed up the other end: the queue's producer or consumer, or the reader."
+_DEVICE_ADVICE = {
+    "xla.compile": "XLA compiles for each shape. Pad inputs to a few sizes, and `warm_up` those.",
+    "xla.launch": "That is the device's own time. JAX's profiler can look inside a launch.",
+    "xla.to_device": "Pass tensors that are on the device already. `explain` lists the transfers.",
+    "xla.to_host": "`explain` says what needs it on the host. `keep_on_device` spares an output.",
+}
 
 
 @attrs.frozen
@@ -166,9 +174,7 @@ def _waiting_findings(subject: Subject, totals: Totals) -> Iterator[Finding]:
                 "io",
                 totals.critical[index],
                 f"Calls waited for {_named(subject, index)}, typically for {typical}.",
-                "Make it faster or cache it. The timeout of an `mlrt.try_call` bounds the wait."
-                if is_own
-                else "Speed up the other end: the queue's producer or consumer, or the reader.",
+                _DEVICE_ADVICE.get(kernel.name, _OWN_WAIT_ADVICE if is_own else _QUEUE_ADVICE),
                 kernels={index},
             )
     for what, ns in totals.waits.items():

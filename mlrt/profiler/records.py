@@ -31,7 +31,8 @@ PARTS = {
 BASIC_PARTS = ("compute", "io", "worker", "scheduling")
 # The states that a stream's timeline can show.
 STATES = PARTS | {"ready": "ready to run", "blocked": "awaiting another stream"}
-Backend: TypeAlias = Literal["native", "numpy", "user", "control"]  # As in `explain`.
+# As in `explain`.
+Backend: TypeAlias = Literal["native", "numpy", "user", "control", "xla", "transfer"]
 
 
 @attrs.frozen

@@ -16,6 +16,13 @@ from mlrt_scheduler.timeline import Lane, Span
 
 _MOST = 0.75  # See `records.Part.calls`.
 
+_DEVICE_BACKENDS: dict[str, records.Backend] = {
+    "xla.compile": "xla",
+    "xla.launch": "xla",
+    "xla.to_device": "transfer",
+    "xla.to_host": "transfer",
+}
+
 
 class TotalsBuilder:
     """Takes calls one at a time, so that their histories need not all be in memory."""
@@ -106,7 +113,8 @@ class TotalsBuilder:
         def way_of(placement: Placement) -> tuple[records.Backend, str | None]:
             op_id, region = placement
             if region is None:
-                return backends.get(op_id, "numpy"), reasons.get(op_id)
+                of_device = _DEVICE_BACKENDS.get(op_id.name)
+                return of_device or backends.get(op_id, "numpy"), reasons.get(op_id)
             return "native", None
 
         for members in _adjacent(placed, way_of):

@@ -142,6 +142,8 @@ def fit_memory(
     entry, abstract_inputs, unsized = input_shapes.match_signature(
         entries_of(original), resolution.inputs, resolution.shapes
     )
+    if entry.is_placed:
+        raise InputError("a memory budget is for the CPU: on a device, XLA plans the memory")
     if unsized:
         raise InputError(
             escape_controls(

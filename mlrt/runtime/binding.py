@@ -185,7 +185,7 @@ class InputBinder:
         for name in kwargs:
             if name in self.inputs[:count]:
                 return f"input {name!r} is given both by position and by name"
-            is_option = name in ("timeout", "runtime", "priority", "check_numerics")
+            is_option = name in ("timeout", "runtime", "priority", "check_numerics", "device")
             if is_option and name not in self.inputs:
                 return f"unknown input {name!r}: for the option, use with_options({name}=...)"
             if name not in self.inputs:

@@ -150,7 +150,7 @@ class Engine:
     def observe(self, entry: Entry) -> tuple[Entry, CallLog | None]:
         """Return the code that a new call should run, and its log if anything is watching."""
         watchers = [profiler() for profiler in profilers.copy()]
-        if self.feedback:
+        if self.feedback and not entry.is_placed:  # Launches have no costs to learn.
             entry, learner = self.feedback.choose(entry)
             watchers.append(learner)
         if not any(watchers):
@@ -173,12 +173,22 @@ class Engine:
                 if log is None:
                     return entry.named_outputs(results, arguments)
                 return _inline_outputs(entry, results, arguments, log)
+        if entry.is_one_launch and not (has_futures or priority or log):
+            results = self._try_launch(entry, arguments, timeout)
+            if results is not None:
+                return entry.named_outputs(results, arguments)
         waits = has_futures or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
         return self._block_on(entry, arguments, timeout, priority, has_futures, log, waits)
+
+    def _try_launch(self, entry: Any, arguments: Sequence[Any], timeout: float | None) -> Any:
+        """Return the results of a placed call that needs no scheduler, or else None."""
+        if self.closed or self.admission or untraced_deadline.time_left(timeout) is not None:
+            return None
+        return entry.try_launch(arguments, self.inline_context)
 
     @interrupts.protect
     def _block_on(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from mlrt.codegen.linker import LinkedModule
 from mlrt.execution import numerics
 from mlrt.execution.region_runner import RegionRunner
 from mlrt.ir.effects import EffectSummary
-from mlrt.ir.graph import Module, Signature
+from mlrt.ir.graph import Location, Module, Signature
 from mlrt.passes.streaming_outputs import with_streaming_outputs
 from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
@@ -37,15 +37,21 @@ class Entry(InputBinder):
         plan: The execution plan of that code.
         inline_form: None if every call needs the scheduler.
         checks_numerics: Whether a NaN or an infinity fails the call. See `with_checks`.
+        source_module: The module before it was placed on devices, if it was.
+        placements: Its placed forms, by device and `keep_on_device`. See `mlrt.runtime.variants`.
     """
 
     _streaming: _StreamingCode
+    # `PlacedEntry` describes these.
+    is_placed = is_one_launch = keeps_outputs = False
+    host_reasons: Mapping[tuple[Location, str], str] = {}
 
     def __init__(
         self, module: Module, name: str, linked: LinkedModule, effects: EffectSummary
     ) -> None:
         super().__init__(module, name)
-        self.effects = effects
+        self.effects, self.source_module = effects, module
+        self.placements: dict[tuple[str, bool], Entry] = {}
         self.outputs = tuple(port.name for port in self.signature.results)
         self._keyed_outputs = [port for port in self.signature.results if port.keys is not None]
         self._use_code(linked, unlogged=None)
@@ -82,7 +88,7 @@ class Entry(InputBinder):
     def relink(self, module: Module) -> Entry:
         """Return an entry for this function in `module`, which has different streams."""
         other = copy.copy(self)
-        other.module = module
+        other.module = other.source_module = module
         plan = plan_module(module, [self.name], self.plan.mode)
         other._use_code(LinkedModule(plan, checks_numerics=self.checks_numerics), unlogged=None)
         if self._streaming.is_linked:
@@ -118,6 +124,11 @@ class Entry(InputBinder):
     def link_streaming_form(self) -> Callable[..., Frame]:
         """Return the generator that takes futures, and fulfils a promise for each output."""
         return self._streaming.logged if self._is_logged else self._streaming.unlogged
+
+    def export(self, call: Any, positions: Sequence[int], values: Sequence[Any]) -> Frame:
+        """Return the outputs at `positions`, once they are where the caller gets them."""
+        yield from ()
+        return values
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         """Return the outputs by name, in the form that users get."""
@@ -159,6 +170,11 @@ class _StreamingCode:
         self._module, self._name, self._mode = module, name, mode
         self._checks_numerics = checks_numerics
         self.is_linked = False
+        self._place: Callable[[Module, str], Module] | None = None
+
+    def use_source(self, module: Module, place: Callable[[Module, str], Module]) -> None:
+        """Derive the form from an unplaced module, so that no launch waits for a needless input."""
+        self._module, self._place = module, place
 
     @property
     def op_count(self) -> int:
@@ -168,6 +184,7 @@ class _StreamingCode:
     def _linked(self) -> tuple[LinkedModule, str]:
         with garbage.collector_paused:
             module, name = with_streaming_outputs(self._module, self._name)
+            module = self._place(module, name) if self._place else module
             plan = plan_module(module, [name], self._mode)
             linked = LinkedModule(plan, checks_numerics=self._checks_numerics)
         self.is_linked = True

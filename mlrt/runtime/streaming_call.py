@@ -18,6 +18,7 @@ from mlrt.runtime.entry import Entry
 from mlrt.runtime.host_futures import HostFuture, signal_of, take_error
 from mlrt.values import maps, ownership
 from mlrt_ops.core import types
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_scheduler.futures import PENDING, Frame, Signal, new_future
 from mlrt_scheduler.policy import HEAVY_NS
 
@@ -57,7 +58,9 @@ class StreamingCall:
                 generator = entry.link_streaming_form()
             yield generator(call, 0, *futures, *results)
         else:
-            call.fulfil(results[0], (yield entry.generator(call, 0, *arguments)).pop())
+            values = yield entry.generator(call, 0, *arguments)
+            for result in results:
+                call.fulfil(result, values.pop(0))
         for stream in streams:
             if stream.value is PENDING:
                 yield stream
@@ -101,7 +104,8 @@ class StreamingCall:
             raise kernel_error("return", signature.location, [value], error) from error
         if self._entry.checks_numerics:
             numerics.check_output(signature, index, value)
-        yield getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
+        (value,) = yield from self._entry.export(self._call, [index], [value])
+        yield 0 if type(value) is DeviceTensor else getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
         port = signature.results[index]
         copy = ownership.copy_for_user(value) if port.keys is None else maps.to_dicts(value, port)

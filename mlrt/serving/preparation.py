@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from mlrt.api.program import Program, first_entry, load, module_of
+from mlrt.api.program import Program, entries_of, first_entry, load, module_of
 from mlrt.errors import InputError, ProgramError
 from mlrt.ir import control, dim_labels
 from mlrt.plan import thresholds
@@ -37,12 +37,14 @@ class ModelOptions:
     pad: Mapping[str, Any] = attrs.Factory(dict)
     independent_kernels: Collection[str] = ()
     warm_up: Shapes = attrs.Factory(dict)
+    device: str | None = None
 
     def load(self, service: Service, name: str, version: str, path: Path) -> Model:
         """Load a model's file, and return it ready for `service`'s catalog."""
         program = load(path)
         if name in self.functions:
             program = program[self.functions[name]]
+        program = program.with_options(device=self.device)
         labels = _dimension_labels(program)
         pad = {label: fill for label, fill in self.pad.items() if label in labels}
         is_asked = pad or self.independent_kernels or self._batch_options()
@@ -106,7 +108,7 @@ class ModelOptions:
 
 def _is_light(program: Program) -> bool:
     """Whether a call of one row is predicted to run inline, which a batched one never does."""
-    entry = first_entry(program)
+    entry = entries_of(program)[0]
     if entry.inline_form is None or entry.effects.user_code:
         return False
     try:

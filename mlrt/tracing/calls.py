@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from mlrt.api.lists import TensorList
-from mlrt.api.program import Program, entries_of, module_of
+from mlrt.api.program import Program, module_of, unplaced_entries
 from mlrt.api.runtime import Runnable, chosen_engine, portable_options
 from mlrt.errors import InputError
 from mlrt.ir import control
@@ -18,6 +18,7 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Value
 from mlrt.runtime.entry import Entry
 from mlrt.tracing import linking, size_names
+from mlrt.tracing.errors import placed_on
 from mlrt.tracing.scope import current
 from mlrt.tracing.scope import uncatchable_error as refuse
 from mlrt.tracing.traced_list import make_tracer, new_list
@@ -55,29 +56,34 @@ def call_kernel(kernel: Kernel, args: Sequence[Any], declared: Sequence[Type]) -
     return results[0] if len(results) == 1 else results
 
 
-def check_no_options(callee: Runnable) -> None:
-    """Raise if a program or a function that traced code calls has options of its own."""
-    if portable_options(callee) or chosen_engine(callee) is not None:
+def device_of(callee: Runnable) -> str | None:
+    """Return the device of what traced code calls. Raises if that has other options of its own."""
+    options = portable_options(callee)
+    options.pop("keep_on_device", None)  # Inside a program, results stay there in any case.
+    device: str | None = options.pop("device", None)
+    if options or chosen_engine(callee) is not None:
         raise refuse(
             "this becomes part of the traced program, so its own options would not apply",
             "Put the options on the outer function; for a timeout on one step, use mlrt.try_call.",
         )
+    return device
 
 
 def call_program(
     program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Record a call of the first of the program's signatures that the arguments can fit."""
-    check_no_options(program)
+    device = device_of(program)
     problems = []
-    for entry in entries_of(program):
+    for entry in unplaced_entries(program):
         try:
             inputs = _program_inputs(entry, args, kwargs)
             always_fit = control.check_call([value.type for value in inputs], entry.signature)[0]
         except (InputError, RuleError) as error:
             problems.append(str(error))
             continue
-        results = linking.emit_call(module_of(program), entry.name, inputs, always_fit)
+        with placed_on(device):
+            results = linking.emit_call(module_of(program), entry.name, inputs, always_fit)
         size_names.declare(results, [port.type for port in entry.signature.results])
         return {
             port.name: make_tracer(value) if port.keys is None else _UntracedDicts(port.name)

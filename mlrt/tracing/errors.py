@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import inspect
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,6 +18,18 @@ from mlrt.ir.graph import Location
 # Packages whose frames can lie between the user's code and the tracer.
 _LIBRARIES = {"mlrt", "mlrt_ops", "numpy", "contextlib", "functools", "copy"}
 _MAX_SOURCE_LENGTH = 200  # Characters of a quoted line: generated code can have very long ones.
+# The device of the ops that are being recorded, or "" for wherever their program is placed.
+PLACEMENT = contextvars.ContextVar("mlrt.placement", default="")
+
+
+@contextlib.contextmanager
+def placed_on(device: str | None) -> Iterator[None]:
+    """Place the ops that the block records on `device`. None leaves them where they would be."""
+    token = PLACEMENT.set(device or PLACEMENT.get())
+    try:
+        yield
+    finally:
+        PLACEMENT.reset(token)
 
 
 def _user_frame() -> FrameType:
@@ -38,7 +53,8 @@ def user_location() -> Location:
     """The line of the user's code that is running."""
     frame = _user_frame()
     # Locations are saved with the program, so they hold no folder of this machine.
-    return Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+    file = os.path.basename(frame.f_code.co_filename)
+    return Location(file, frame.f_lineno, device=PLACEMENT.get())
 
 
 def defined_at(function: Any) -> Location:

@@ -29,15 +29,16 @@ from typing import (
 
 import numpy as np
 
+from mlrt.api.devices import with_device_tensors
 from mlrt.api.futures import Future
 from mlrt.api.program import (
     Program,
     Resolution,
     as_program,
-    entries_of,
     module_of,
     prepare_question,
     resolve,
+    unplaced_entries,
     warm_up,
 )
 from mlrt.api.runtime import PreparedCall, Runnable, portable_options, with_options_of
@@ -49,7 +50,7 @@ from mlrt.batching.batcher import BatchStatistics
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.option_checks import check_count
-from mlrt.runtime import engine
+from mlrt.runtime import engine, variants
 from mlrt.runtime.binding import Checked
 from mlrt.tracing import calls, linking, placeholder_arguments, record
 from mlrt.tracing.arguments import (
@@ -61,7 +62,7 @@ from mlrt.tracing.arguments import (
     is_array,
     needs_no_arguments,
 )
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing.errors import placed_on, trace_error
 from mlrt.tracing.scope import Trace
 from mlrt.tracing.trace_cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.tracer import Tracer
@@ -245,7 +246,7 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.default_engine()
-        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        entry = variants.select(compiled.entry, self._variant) if self._variant else compiled.entry
         outputs = runner.run_sync(entry, inputs, {}, self._timeout, self._priority)
         return compiled.build_result(outputs)
 
@@ -273,7 +274,7 @@ class Function(Runnable, Generic[_Params, _Result]):
             return self._inline(args, kwargs)
         compiled, inputs = self._find_trace(args, kwargs)
         runner = self._engine or engine.substitute.get() or engine.default_engine()
-        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        entry = variants.select(compiled.entry, self._variant) if self._variant else compiled.entry
         outputs = await runner.run(entry, inputs, {}, self._timeout, self._priority)
         return compiled.build_result(outputs)
 
@@ -443,7 +444,7 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     def _prepare_call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> PreparedCall:
         compiled, program_inputs = self._find_trace(inputs, named)
-        entry = compiled.entry.with_checks() if self._check_numerics else compiled.entry
+        entry = variants.select(compiled.entry, self._variant) if self._variant else compiled.entry
         return entry, program_inputs, {}, compiled.build_result
 
     def _resolve(
@@ -514,6 +515,8 @@ class Function(Runnable, Generic[_Params, _Result]):
         Floats are inputs, so that a new value costs no trace. If tracing fails that way, perhaps
         because Python branches on one, it is tried again with no `input_numbers`.
         """
+        if self._variant and self._variant.takes_device_tensors:
+            args, kwargs = with_device_tensors((args, kwargs))
         if self._signatures:
             return self._find_declared_trace(args, kwargs)
         key_parts: list[Any] = [self._instance_id]
@@ -603,13 +606,14 @@ class Function(Runnable, Generic[_Params, _Result]):
 
     def _inline(self, args: Any, kwargs: Any) -> Any:
         """Serve a call from traced code, by tracing the Python function into the caller's scope."""
-        calls.check_no_options(self)
+        device = calls.device_of(self)
         if self._signatures:
             index, inputs = self._match_signature(args, kwargs, _convert_traced_input)
             declared, remaining = self._declared[index], iter(inputs)
             leaves = (next(remaining) if type(x) is Input else x for x in declared.leaves)
             args, kwargs = pytrees.build(declared.structure, leaves)
-        return invoke(self._traced, *args, **kwargs)
+        with placed_on(device):
+            return invoke(self._traced, *args, **kwargs)
 
     def __repr__(self) -> str:
         return escape_controls(f"<mlrt.Function {name_of(self._traced)}>")
@@ -752,7 +756,7 @@ def export(functions: Mapping[str, Runnable], /) -> Program:
             raise InputError(f"{name!r} cannot name a function: use a string without '#'")
         overload_names = _overload_names(name)
         if isinstance(callee, Program):
-            for entry in entries_of(callee):
+            for entry in unplaced_entries(callee):
                 linking.link(combined, module_of(callee), entry.name, next(overload_names))
         elif isinstance(callee, Function):
             for arguments in _arguments_to_export(name, callee):

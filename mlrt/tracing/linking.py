@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from mlrt.batching.batcher import batcher_of
 from mlrt.ir import control
 from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.passes.rejoin import rejoin
 from mlrt.tracing import size_names
+from mlrt.tracing.errors import PLACEMENT
 from mlrt.tracing.scope import Trace, current
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef
@@ -47,8 +50,9 @@ def emit_call(
 
 def link(trace: Trace, module: Module, name: str, exported_as: str = "") -> FunctionRef:
     """Copy a compiled function into the trace, with those that it calls, all under new names."""
-    if not exported_as and (module, name) in trace.linked:
-        return trace.linked[module, name]
+    key = module, name, PLACEMENT.get()
+    if not exported_as and key in trace.linked:
+        return trace.linked[key]
     functions = _reachable_functions(module, name)
     new_names = {old_name: trace.unused_name(old_name) for old_name in functions}
     new_names[name] = exported_as or new_names[name]
@@ -66,7 +70,7 @@ def link(trace: Trace, module: Module, name: str, exported_as: str = "") -> Func
         for op in function.ops:
             if op.definition is control.BATCH:
                 trace.batchers[new_names[op.attributes["callee"].name]] = batcher_of(module, op)
-    return trace.linked.setdefault((module, name), FunctionRef(new_names[name]))
+    return trace.linked.setdefault(key, FunctionRef(new_names[name]))
 
 
 def _reachable_functions(module: Module, root: str) -> dict[str, Function]:
@@ -90,7 +94,10 @@ def _copy_ops(
         # schedule that the program's author fixed is kept.
         attributes = rename_callees(op.attributes, new_names)
         cost = op.cost if op.fixed_cost else 0
-        template = Op(op.definition, (), attributes, op.location, op.results, cost, op.fixed_cost)
+        location = op.location
+        if not location.device and (device := PLACEMENT.get()):
+            location = attrs.evolve(location, device=device)
+        template = Op(op.definition, (), attributes, location, op.results, cost, op.fixed_cost)
         template.group = op.group if function.signature.scheduled else 0
         results = builder.copy(template, [value_map[value] for value in op.operands])
         value_map.update(zip(op.results, results, strict=True))

@@ -107,7 +107,7 @@ class Trace:
         self.numbers = itertools.count()  # Makes the names of functions and symbols unique.
         self.fatal_error: TraceError | None = None  # See `uncatchable_error`.
         # The functions that were copied in from other modules (see `linking`).
-        self.linked: dict[tuple[Module, str], FunctionRef] = {}
+        self.linked: dict[tuple[Module, str, str], FunctionRef] = {}
         self.batchers: dict[str, Batcher] = {}  # Of linked functions, by their callees' new names.
         self.size_names: dict[Dim, set[str]] = {}  # See the module `size_names`.
         # These three describe the exported function that is being recorded: what it can reach,

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mlrt.errors import InputError
 from mlrt.values import dlpack
 from mlrt_ops.core import byte_strings, dtypes, types
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.dtypes import BOOL, STRING, Array, DType
 from mlrt_ops.core.types import ListType, OptionalType, RuleError, TensorList, Type
 from mlrt_ops.kernels import tensor_proto
@@ -74,8 +75,11 @@ def _describe(argument: Any) -> str:
 
 def _to_array(argument: Any, dtype: DType | None) -> Array:
     """Return `argument` as an array. Only Python data and NumPy scalars are cast to `dtype`."""
-    if not isinstance(argument, np.ndarray) and hasattr(argument, "__dlpack__"):
-        argument = dlpack.borrow(argument)
+    if not isinstance(argument, np.ndarray):
+        if type(argument) is DeviceTensor:  # Only a placed program's inputs are in this form.
+            return argument  # type: ignore[return-value]
+        if hasattr(argument, "__dlpack__"):
+            argument = dlpack.borrow(argument)
     is_literal = isinstance(argument, _LITERALS)
     if not is_literal and not hasattr(argument, "__array__"):
         raise RuleError(f"expected an array, a number or a list, got {_describe(argument)}")

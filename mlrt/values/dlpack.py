@@ -113,7 +113,8 @@ def borrow(tensor: Any) -> Array:
             device_name = _DEVICE_NAMES.get(device, f"DLPack type {int(device)}")
             raise RuleError(
                 f"it is on {device_name} device {device_id}, and mlrt computes on the CPU: "
-                "move it there first, as with `.cpu()` or `jax.device_get`"
+                "move it there first, as with `.cpu()` or `jax.device_get`, or place the program "
+                "with with_options(device=...)"
             )
         if hasattr(tensor, "resolve_neg") and (tensor.is_neg() or tensor.is_conj()):
             # PyTorch negates and conjugates lazily, and DLPack would drop those flags.

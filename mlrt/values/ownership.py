@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.ir.graph import Function
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import TensorList
 
@@ -25,7 +26,12 @@ def copy_value(value: Any) -> Any:
 
 
 def copy_for_user(value: Any) -> Any:
-    """Return a deep copy in the form that users get, with Python lists for `TensorList`s."""
+    """Return a deep copy in the form that users get, with Python lists for `TensorList`s.
+
+    A tensor on a device cannot be written, and so is not copied.
+    """
+    if type(value) is DeviceTensor:
+        return value.array
     return (
         list(map(copy_for_user, value.items()))
         if isinstance(value, TensorList)

@@ -14,10 +14,13 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt.api.devices import Device, device_name
 from mlrt.api.variables import Variable
+from mlrt.errors import InputError
 from mlrt.ir.graph import Value
 from mlrt.option_checks import check_count
 from mlrt.tracing.arguments import as_tensor, is_array
+from mlrt.tracing.errors import placed_on
 from mlrt.tracing.function import function
 from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel_tensor import (
@@ -86,9 +89,11 @@ class Replicas:
 
     Args:
         count: The number of replicas, from 1 to 256.
+        devices: A device for each replica, as `with_options` takes. By default they all run
+            wherever their program does.
 
     Raises:
-        InputError: `count` is out of range.
+        InputError: `count` is out of range, or `devices` are not that many that exist.
 
     Example:
         >>> replicas = mlrt.Replicas(2)
@@ -98,10 +103,20 @@ class Replicas:
         [10, 10]
     """
 
-    __slots__ = ("_count",)
+    __slots__ = ("_count", "_devices")
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, devices: Sequence[str | Device] | None = None) -> None:
         self._count = check_count("the number of replicas", count, 1, MAX_REPLICAS)
+        if devices is not None and not (
+            isinstance(devices, list | tuple) and len(devices) == count
+        ):
+            raise InputError(f"devices must be a list of {count}, one for each replica")
+        self._devices = tuple(map(device_name, devices or ()))
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The name of each replica's device. It is empty if the replicas are not placed."""
+        return self._devices
 
     @property
     def count(self) -> int:
@@ -109,7 +124,8 @@ class Replicas:
         return self._count
 
     def __repr__(self) -> str:
-        return f"mlrt.Replicas({self._count})"
+        devices = f", devices={list(self._devices)}" if self._devices else ""
+        return f"mlrt.Replicas({self._count}{devices})"
 
     def pack(self, components: Sequence[Any], /) -> Any:
         """Make a parallel tensor from its components.
@@ -324,8 +340,9 @@ def _trace_replica(
 ) -> _TracedReplica:
     """Trace `body` for one replica, as a function of its own."""
     scope, token = current().inner(), _CURRENT_REPLICA.set(context)
+    devices = context.group.devices
     try:
-        with scope.recording():
+        with scope.recording(), placed_on(devices[context.index] if devices else None):
             leaves, structure = pytrees.flatten(invoke(body, *args, **kwargs))
             leaves = list(map(lift, leaves))
             returns = [leaf.value for leaf in leaves if isinstance(leaf, Tracer)]
