@@ -32,6 +32,7 @@ ALL = [
     "prediction",
     "load_prediction",
     "profiling",
+    "devices",
 ]
 
 for name in sys.argv[1:] or ALL:

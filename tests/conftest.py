@@ -15,6 +15,9 @@ pytest_plugins = [
     "tests.urgency_fixtures",
 ]
 
+# These start JAX, after which a process cannot fork, so `test_devices.py` runs them in their own.
+collect_ignore = ["devices"]
+
 os.environ["MLRT_WORKERS"] = "2"
 os.environ["MLRT_NATIVE"] = "strict"  # So that NumPy cannot hide a broken native plan.
 # Tests leave the user's cache alone. This one holds compiled code, and no calibration.

@@ -19,9 +19,10 @@ from mlrt_ops.kernels import KERNELS
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|mlir|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DEVICES_PAGE = ROOT / "docs" / "devices.md"  # It starts JAX, so `tests/devices` runs it.
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [x for x in PAGES if x != DEVICES_PAGE], ids=lambda x: x.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(KERNELS, "nn.squareplus", None)  # So that the end of the test removes

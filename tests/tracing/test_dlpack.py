@@ -1,4 +1,4 @@
-"""PyTorch and JAX are not among the test extra: their tests run where they are installed."""
+"""PyTorch is not in the test extra: its tests run where it is installed. JAX's are in `devices`."""
 
 import gc
 
@@ -84,12 +84,3 @@ def test_a_function_follows_the_pytorch_weights_that_it_reads():
     f(X)
     torch.nn.init.ones_(layer.weight)
     assert_alike(f(X), X @ np.ones((3, 2), np.float32))
-
-
-@pytest.mark.parametrize("name", [name.replace("int64", "int32") for name in SHARED])
-def test_jax(spy, name):
-    jnp = pytest.importorskip("jax.numpy")
-    tensor = jnp.arange(6).reshape(2, 3).astype(name)
-    received, result = spy(tensor)
-    assert received.ctypes.data == tensor.unsafe_buffer_pointer() and result.dtype.name == name
-    assert jnp.from_dlpack(mlrt.to_dlpack(result)).tolist() == tensor.tolist()
