@@ -17,7 +17,7 @@ REQUIREMENTS = {
         "tensorboard>=2.18",
     ],
     "serve": [
-        "grpcio>=1.81.1",
+        "grpcio>=1.86",
         "httptools>=0.6.4",
         "msgspec>=0.19",
         "prometheus_client>=0.20",

@@ -133,6 +133,11 @@ def _time_kernel(kernel: Kernel, engines: list[Engine]) -> Iterator[_ProbeTimer]
         yield from _time_growing_sizes(sizes, engines if kernel.tune else engines[:1])
 
 
+def _retime_if_long(timer: _ProbeTimer, engine: Engine) -> None:
+    if any(sample.ns > _RETIMED_NS for sample in timer.samples()):
+        timer.measure(engine, runs=2)
+
+
 class _NativeSweeps:
     """The timers of all the native probes. Where native code is off, they give samples instead."""
 
@@ -208,8 +213,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
                 break
         for timer in examples:
             progress("other kernels", share_spent())
-            if any(sample.ns > _RETIMED_NS for sample in timer.samples()):
-                timer.measure(engines[0], runs=2)
+            _retime_if_long(timer, engines[0])
     finally:
         for engine in engines:
             engine.pool.close()
