@@ -85,7 +85,7 @@ class Program(Runnable):
         self._overloads: dict[str, list[Entry]] = {}
         for name, entry in self._entries.items():
             self._overloads.setdefault(overloaded_name(name), []).append(entry)
-        is_only_one = len(self._overloads) == 1 and ENTRY not in module.omitted
+        is_only_one = len(self._overloads) == 1 and not module.omitted
         default = next(iter(self._overloads)) if is_only_one else ENTRY
         self._chosen = self._overloads.get(default, [])  # Empty until `program[name]` chooses.
 

@@ -126,6 +126,11 @@ class _Encoder:
             self._strings.add(text, self._append_data(text.encode(errors="replace"), 1))
         return self._strings.index[text]
 
+    def _exact_string(self, text: str) -> int:
+        """A string that results depend on. Raises on a lone surrogate, which `_string` replaces."""
+        text.encode()
+        return self._string(text)
+
     def _location(self, location: Location) -> list[int]:
         return [
             self._string(location.file),
@@ -169,9 +174,7 @@ class _Encoder:
         if id(array) not in self._constants.index:
             stored = dtypes.collapse_broadcast(array).reshape(-1)
             if array.dtype == dtypes.STRING:
-                # Raise on a lone surrogate, which `_string` would silently replace in the data.
-                "".join(stored).encode()
-                stored = np.array([self._string(text) for text in stored], "<i8")
+                stored = np.array([self._exact_string(text) for text in stored], "<i8")
             offset_and_length = self._append_data(
                 np.ascontiguousarray(stored).view(np.uint8).data, layout.ALIGNMENT
             )
@@ -189,7 +192,7 @@ class _Encoder:
             case float():
                 return AttributeTag.FLOAT, *struct.unpack("<q", struct.pack("<d", value))
             case str():
-                return AttributeTag.STRING, self._string(value)
+                return AttributeTag.STRING, self._exact_string(value)
             case np.dtype():
                 return AttributeTag.DTYPE, self._string(dtypes.NAMES[value])
             case np.ndarray():

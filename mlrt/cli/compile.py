@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 import typer
 
 from mlrt.api.program import Program
@@ -50,7 +51,8 @@ def compile_(
     if profile is not None:
         from mlrt.profiler.profiles import Profile, repartition_module
 
-        module = repartition_module(Profile.load(profile), module)
+        repartitioned = repartition_module(Profile.load(profile), module)
+        module = attrs.evolve(repartitioned, omitted=module.omitted)
     if memory_budget is None:
         return save_module(module, output)
     from mlrt.remat.fit_memory import fit_memory

@@ -192,7 +192,7 @@ class Module:
     """A whole program: functions by name. The exported ones are its entry points."""
 
     functions: dict[str, Function]
-    # For each function of a model that could not be imported, the reason. This is not saved.
+    # For each function of a model that could not be imported, the reason. See `omitted.py`.
     omitted: Mapping[str, str] = attrs.Factory(dict)
 
     @property
