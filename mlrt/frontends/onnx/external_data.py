@@ -1,7 +1,7 @@
 """Reads a model's external data: tensors that it refers to by file, offset and length.
 
 A model is untrusted, so a location must not lead outside the model's folder. Symbolic links are
-followed only within the folders that `_resolve_location` allows.
+followed only within the folders that `model_folders` allows.
 """
 
 from __future__ import annotations
@@ -13,11 +13,11 @@ from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
 from mlrt import files
+from mlrt.frontends.model_folders import belongs_to_model, model_folders
 from mlrt_ops.core.types import RuleError
 
 # The location that `lazy_parser` gives to data in the model's own file. No path can be this.
 MODEL_FILE = "\0"
-_HUB_STORE_MARKER = ".huggingface-shared-blobs"  # Marks a blob folder that repositories share.
 
 
 class ExternalData:
@@ -79,37 +79,10 @@ def _resolve_location(location: str, model: Path) -> Path:
     relative = PureWindowsPath(location)  # This class splits at both kinds of slash.
     if not location or "\0" in location or relative.anchor or ".." in relative.parts:
         raise RuleError(f"external data {location!r} must be a relative path without '..'")
-    folders = _model_folders(model)
-    allowed = list(folders)
-    for folder in folders:
-        allowed += _hugging_face_blob_folders(folder)
-    for folder in folders:
+    for folder in model_folders(model):
         if (path := folder.joinpath(*relative.parts)).is_file():
             path = path.resolve()
-            if not any(map(path.is_relative_to, allowed)):
+            if not belongs_to_model(path, model):
                 raise RuleError(f"external data {location!r} leads outside the model's folder")
             return path
     raise RuleError(f"external data {location!r} is missing from the model's folder")
-
-
-def _model_folders(model: Path) -> list[Path]:
-    """The model's folder and, if the model is a symbolic link, the folder of each link target."""
-    folders = [model.parent.resolve()]
-    while model.is_symlink():  # The model has been opened, so its links do not loop.
-        model = folders[-1] / model.readlink()
-        folders.append(model.parent.resolve())
-    return folders
-
-
-def _hugging_face_blob_folders(folder: Path) -> Iterator[Path]:
-    """The folders that hold the files' contents, if `folder` is inside a Hugging Face cache.
-
-    CACHE/REPO/snapshots/REVISION/NAME links to REPO/blobs, and that may link on to CACHE/blobs.
-    These folders are not resolved, so one that is itself a link to elsewhere allows nothing.
-    """
-    for parent in folder.parents:
-        if parent.name == "snapshots" and "--" in parent.parent.name:
-            yield parent.parent / "blobs"
-            shared = parent.parent.parent / "blobs"
-            if (shared / _HUB_STORE_MARKER).is_file():
-                yield shared

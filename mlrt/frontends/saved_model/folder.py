@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from mlrt import files
 from mlrt.errors import ProgramError, abridge, escape_controls
+from mlrt.frontends.model_folders import belongs_to_model
 from mlrt.frontends.saved_model import protos
 
 _SERVING_TAG = "serve"
@@ -49,6 +50,13 @@ class ModelFolder:
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
+            return file.read()
+
+    def read_asset(self, name: str) -> bytes:
+        """Read an asset. No checksum ties it to the model, so a link could expose any file."""
+        with self.open(name) as file:
+            if not belongs_to_model(self.graph_file.parent / name, self.graph_file):
+                raise self.error(name, "it is a link that leads outside the model's folder")
             return file.read()
 
     def read_meta_graph(self) -> Any:

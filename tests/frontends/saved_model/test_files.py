@@ -191,3 +191,12 @@ def test_commands_take_a_folder(arguments, tmp_path, monkeypatch):
     assert exited.value.code == 0
     if command == "compile":
         assert mlrt.load("out.mlrt")(np.float32([2]))["y"] == -2
+
+
+def test_an_asset_may_link_only_to_the_models_own_files(copy_of, tmp_path):
+    asset = (folder := copy_of("tables")) / "assets/prices.csv"
+    asset.symlink_to(inside := asset.rename(folder / "prices"))
+    replay(mlrt.load(folder), read_calls(folder)[0])
+    inside.symlink_to(inside.rename(tmp_path / "private"))
+    with pytest.raises(mlrt.ProgramError, match="prices.csv: it is a link that leads outside"):
+        mlrt.load(folder)

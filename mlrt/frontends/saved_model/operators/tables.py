@@ -95,7 +95,7 @@ def import_text_file(
 
     def read() -> tuple[Array, Array]:
         # TensorFlow drops every carriage return, and keeps a byte order mark as part of a key.
-        text = byte_strings.from_bytes(folder.read(path)).replace("\r", "")
+        text = byte_strings.from_bytes(folder.read_asset(path)).replace("\r", "")
         lines = text.removesuffix("\n").split("\n") if text else []
         if len(lines) < vocab_size:
             raise folder.error(path, f"it is truncated: it has {len(lines)} of {vocab_size} lines")
