@@ -28,6 +28,8 @@ _WORDS = np.array([["a b,c", "Über"], ["", " e  f, "]], object)
 _U8, _U64 = np.dtype(np.uint8), np.dtype(np.uint64)
 _REPLACEMENT_CHARACTER = 0xFFFD
 _NUMBER_FORMAT = re.compile(r"%[-+ 0#]?[0-9]{0,4}(\.[0-9]{1,3})?[defg]")
+# A bracketed set, perhaps repeated, with no negation, named class or escape that may leave ASCII.
+_CHARACTER_SET = re.compile(r"\[(?!\^)(\\[\W_dnrstw]|\[(?!:)|[^][\\])+\]\+?")
 
 
 def _import(module: str, package: str) -> Any:
@@ -46,14 +48,16 @@ def _strings(items: Iterable[bytes]) -> Array:
 
 
 def _encode(x: Array, unit: str, part: str) -> Array:
-    items: Sequence[Any] = list(_all_bytes(x))
-    if unit == "character":
-        items = [item.decode("utf-8", "replace") for item in items]
+    texts = x.ravel().tolist()
+    if unit == "byte" and part == "codes":
+        return np.frombuffer(to_bytes("".join(texts)), _U8).copy()
+    if not all(map(str.isascii, texts)):
+        texts = list(all_to_bytes(texts))
+        if unit == "character":
+            texts = [data.decode("utf-8", "replace") for data in texts]
     if part == "lengths":
-        return np.fromiter(map(len, items), I64, x.size).reshape(x.shape)
-    if unit == "character":
-        return np.frombuffer("".join(items).encode("utf-32-le"), "<i4").astype(I32)
-    return np.frombuffer(b"".join(items), _U8).copy()
+        return np.fromiter(map(len, texts), I64, x.size).reshape(x.shape)
+    return np.frombuffer("".join(texts).encode("utf-32-le"), "<i4").astype(I32)
 
 
 def _encoded_dtype(x: DType, unit: str, part: str) -> DType:
@@ -191,11 +195,23 @@ def _replace_in(data: bytes, compiled: Any, parts: Sequence[bytes], every: bool)
     return b"".join([*pieces, data[position:]])
 
 
-def _replace(x: Array, pattern: str, rewrite: str, every: bool) -> Array:
+@functools.lru_cache(maxsize=256)
+def _replacer(pattern: str, rewrite: str, every: bool) -> Callable[[bytes], bytes]:
+    """The function that replaces the matches in one string.
+
+    RE2's wrapper runs Python for each match. The usual pattern is a set of ASCII characters, such
+    as punctuation, which `re` can replace without that. RE2 still decides what is in the set.
+    """
     compiled, parts = _compile(pattern, rewrite)
-    return _strings(_replace_in(data, compiled, parts, every) for data in _all_bytes(x)).reshape(
-        x.shape
-    )
+    if len(parts) == 1 and pattern.isascii() and _CHARACTER_SET.fullmatch(pattern):
+        members = bytes(code for code in range(128) if compiled.fullmatch(bytes([code])))
+        simple = re.compile(b"[" + re.escape(members) + b"]" + b"+" * pattern.endswith("+"))
+        return functools.partial(simple.sub, parts[0], count=0 if every else 1)
+    return lambda data: _replace_in(data, compiled, parts, every)
+
+
+def _replace(x: Array, pattern: str, rewrite: str, every: bool) -> Array:
+    return _strings(map(_replacer(pattern, rewrite, every), _all_bytes(x))).reshape(x.shape)
 
 
 def _replaced_dtype(x: DType, pattern: str, rewrite: str, every: bool) -> DType:

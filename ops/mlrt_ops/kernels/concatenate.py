@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from mlrt_ops.core import axis_maps, dims, type_rules
 from mlrt_ops.core.attributes import INT
 from mlrt_ops.core.axis_maps import AxisMap, KernelUse
 from mlrt_ops.core.dims import Dim, Shape
+from mlrt_ops.core.dtypes import STRING
 from mlrt_ops.core.gradient_rule import LinearRule
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.types import RuleError
+from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.gradients import layout as gradients
 from mlrt_ops.lowering import data_movement as lowering
 
@@ -61,6 +63,14 @@ def _stack_axis_map(use: KernelUse) -> list[AxisMap]:
     ]
 
 
+def _prepare_stack(*parts: TensorType, axis: int) -> Callable[..., Any] | None:
+    """A fast `run` for numbers of one dtype, such as the sizes that make up a shape."""
+    dtype = parts[0].dtype
+    if dtype == STRING or any(x.rank or x.dtype != dtype for x in parts):
+        return None
+    return lambda *numbers: np.array(numbers, dtype)
+
+
 CONCATENATE = define(
     "np.concatenate",
     kind=KernelKind.COPY,
@@ -83,6 +93,7 @@ define(
     arity=(1, None),
     attributes={"axis": INT(0)},
     symbolic_operands=slice(None),
+    prepare=_prepare_stack,
     axis_map=_stack_axis_map,
     lowering=lowering.stack,
     gradient=LinearRule(gradients.stack),

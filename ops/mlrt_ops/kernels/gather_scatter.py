@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt_ops.core import axis_maps, dims, index_expr, type_rules
+from mlrt_ops.core import axis_maps, index_expr, type_rules
 from mlrt_ops.core.attributes import BOOL, INT, Attributes
 from mlrt_ops.core.axis_maps import AxisMap, ConstantKey, KernelUse
 from mlrt_ops.core.dims import Shape
@@ -47,10 +47,11 @@ def _take(x: Array, indices: Array, axis: int | None) -> Array:
 
 
 def _prepare_take(x: TensorType, indices: TensorType, axis: int | None) -> Any:
-    """NumPy's plain `take`, if the types rule out every case that `_take` guards against."""
-    if not (indices.rank and indices.dtype.kind == "i" and dims.static_size(x.shape)):
+    """NumPy's plain `take`, except in the cases that `_take` guards against."""
+    # NumPy would give one string as a `str`, and not as an array.
+    if indices.dtype.kind != "i" or (x.dtype == object and not indices.rank):
         return None
-    return lambda x, indices: x.take(indices, axis)
+    return lambda x, indices: x.take(indices, axis) if x.size else _take(x, indices, axis)
 
 
 def _take_shape(x: Shape, indices: Shape, axis: int | None) -> Shape:
