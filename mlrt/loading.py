@@ -17,7 +17,7 @@ from mlrt.extras import needs_extra
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
-from mlrt.ir import registry
+from mlrt.ir import omitted, registry
 from mlrt.ir.graph import Module
 from mlrt_ops.host import spill
 from mlrt_ops.host.garbage import collector_paused
@@ -65,7 +65,9 @@ def compile_text(text: str, file: str = "<text>", placeholders: bool = False) ->
 
     module = parser.parse(text, file, placeholders)
     # The passes need each kernel's effects and cost, which a placeholder lacks.
-    return module if placeholders and unregistered_kernels(module) else passes.optimize(module)
+    if not (placeholders and unregistered_kernels(module)):
+        module = passes.optimize(module)
+    return omitted.from_functions(module)
 
 
 def unregistered_kernels(module: Module) -> list[str]:
@@ -181,7 +183,7 @@ def _import_saved_model(graph_file: Path, options: LoadOptions) -> Module:
 def _read_bytecode(path: Path, options: LoadOptions) -> Module:
     from mlrt.bytecode import reader
 
-    return reader.read(path, options.mmap, options.placeholders)
+    return omitted.from_functions(reader.read(path, options.mmap, options.placeholders))
 
 
 def _refuse_import_options(path: Path, options: LoadOptions) -> None:
@@ -224,6 +226,7 @@ def save_module(module: Module, path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix in (".onnx", ".tflite"):
         raise _file_error(path, "mlrt saves programs as .mlrt, or as .mlir text")
+    module = omitted.as_functions(module)
     try:
         with files.atomic_write(path) as file:
             if suffix == ".mlir":

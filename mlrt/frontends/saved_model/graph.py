@@ -143,6 +143,11 @@ class Library:
             return False
         return not op_def.is_stateful and not any(x.is_ref for x in op_def.input_arg)
 
+    def takes_state(self, op: str) -> bool:
+        """Whether the model's list of operators says that `op` takes a variable or a table."""
+        inputs = self._op_defs[op].input_arg if op in self._op_defs else ()
+        return any(x.is_ref or x.type == protos.RESOURCE for x in inputs)
+
     def function(self, name: str) -> Graph:
         if name not in self._functions:
             if name not in self._protos:

@@ -51,6 +51,7 @@ SavedModel = _MESSAGES["SavedModel"]
 BundleHeader = _MESSAGES["BundleHeader"]
 BundleEntry = _MESSAGES["BundleEntry"]
 AssetFile = meta_graph_pb2.AssetFileDef
+RESOURCE = types_pb2.DT_RESOURCE
 
 
 def decode_dtype(number: int) -> DType:

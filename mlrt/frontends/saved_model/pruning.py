@@ -137,10 +137,15 @@ class Pruner:
         return Plan(graph, results, steps[::-1], frozenset(used_params), has_effects)
 
     def _has_effects(self, node: NodeDef, is_awaited: bool) -> bool:
-        """Whether `node` itself has effects. An unknown one may, if a control edge waits for it."""
+        """Whether `node` itself has effects.
+
+        An unknown operator may, if a control edge waits for it. So may one that takes a variable,
+        even if the edge waits only for a user of its output.
+        """
         if operator := OPERATORS.get(node.op):
             return operator.has_effects
-        return is_awaited and not self._library.is_stateless(node.op)
+        library = self._library
+        return library.takes_state(node.op) or (is_awaited and not library.is_stateless(node.op))
 
 
 def _used_inputs(node: NodeDef, outputs: Positions, callees: Sequence[Plan]) -> Positions:

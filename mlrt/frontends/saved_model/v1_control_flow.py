@@ -38,6 +38,8 @@ def structure(graph: Graph) -> Graph:
     if any(node.op == "Enter" for node in nodes.values()):
         for frame in _outermost_frames(nodes):
             _replace(nodes, frame, _Loop(frame).replacement())
+    if stray := next((x for x in nodes.values() if x.op == "NextIteration"), None):
+        raise RuleError(f"the graph has a cycle through {stray.name!r}, which is in no loop")
     if any(node.op == "Switch" for node in nodes.values()):
         for conditional, sides in _outermost_conditionals(nodes):
             _replace(nodes, conditional, _branch_nodes(conditional, sides))

@@ -1,11 +1,13 @@
 """Signatures, state and the options of `load`, and graphs that are malformed or unsupported."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import mlrt
+from mlrt.frontends.saved_model import protos
 from tests.frontends.saved_model.builders import call, constant, function, node, write_model
 from tests.frontends.saved_model.recorded_calls import assert_matches, read_calls
 
@@ -47,6 +49,70 @@ def test_unsupported_signatures_are_left_out(saved_models, caplog, tmp_path, mon
         with pytest.raises(mlrt.ProgramError, match=f"{op}.*never lets a model touch files"):
             program[name]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", [".mlrt", ".mlir"])
+def test_a_saved_program_remembers_what_was_left_out(saved_models, tmp_path, suffix):
+    mlrt.load(saved_models / "partly_unsupported").save(path := tmp_path / f"model{suffix}")
+    program = mlrt.load(path)
+    assert program["double"](X)["output_0"].tolist() == [2, -4]
+    for ask in (lambda: program["serving_default"], lambda: program(X)):
+        with pytest.raises(mlrt.ProgramError, match="Lgamma.*exports 'double'$"):
+            ask()
+
+
+def test_an_unsupported_write_is_not_dropped(tmp_path):
+    write_model(
+        tmp_path,
+        node("v", "VariableV2", dtype="type: DT_FLOAT", shape="shape {}"),
+        node("write", "CountUpTo", "v"),
+        node("written", "Identity", "write"),
+        node("y", "Neg", "x", "^written"),
+    )
+    model = protos.SavedModel.FromString((file := tmp_path / "saved_model.pb").read_bytes())
+    listed = model.meta_graphs[0].meta_info_def.stripped_op_list.op
+    listed.add(name="CountUpTo", input_arg=[{"name": "ref", "is_ref": True}])
+    file.write_bytes(model.SerializeToString())
+    with pytest.raises(mlrt.ProgramError, match="unsupported operators: CountUpTo"):
+        mlrt.load(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("DT_FLOAT", 2e-5), ("DT_DOUBLE", 1e-7)])
+def test_erfc_keeps_its_relative_precision(tmp_path, dtype, tolerance):
+    casts = ({"DstT": f"type: {name}"} for name in (dtype, "DT_FLOAT"))
+    nodes = node("z", "Cast", "x", **next(casts)), node("y", "Cast", "erfc", **next(casts))
+    program = mlrt.load(write_model(tmp_path, node("erfc", "Erfc", "z"), *nodes))
+    x = np.float32([*np.linspace(-9, 9, 181), -np.inf, np.inf, np.nan])
+    np.testing.assert_allclose(program(x)["y"], list(map(math.erfc, x)), tolerance)
+
+
+def test_a_gelu_gets_the_fast_form_of_erfc(tmp_path):
+    nodes = [
+        constant("half", "DT_FLOAT", "float_val: 0.5"),
+        constant("root", "DT_FLOAT", "float_val: 0.70710678"),
+        node("negated", "Neg", "x"),
+        node("scaled", "Mul", "negated", "root"),
+        node("erfc", "Erfc", "scaled"),
+        node("halved", "Mul", "half", "x"),
+    ]
+    gelu = mlrt.load(write_model(tmp_path, *nodes, node("y", "Mul", "halved", "erfc")))
+    np.testing.assert_allclose(gelu(X)["y"], [0.8413447, -0.0455003], 1e-5)
+    assert "np.exp" not in gelu.text()
+    normal_cdf = mlrt.load(write_model(tmp_path, *nodes, node("y", "Mul", "half", "erfc")))
+    np.testing.assert_allclose(normal_cdf(X * 4)["y"], [0.9999683, 6.22096e-16], 1e-4)
+
+
+def test_a_separator_that_is_not_utf_8_is_not_saved_as_another(tmp_path):
+    nodes = [
+        node("text", "AsString", "x"),
+        constant("separator", "DT_STRING", r'string_val: "\377"'),
+        node("split", "StringSplitV2", "text", "separator"),
+        node("y", "StringToNumber", "split:1"),
+    ]
+    program = mlrt.load(write_model(tmp_path, *nodes))
+    assert program(X)["y"].tolist() == [1, -2]
+    with pytest.raises(mlrt.ProgramError, match="cannot be written as UTF-8"):
+        program.save(tmp_path / "model.mlrt")
 
 
 def test_an_unsupported_node_that_no_output_needs(tmp_path):
@@ -244,3 +310,21 @@ def test_a_table_whose_keys_are_not_text(tmp_path):
     ]
     program = mlrt.load(write_model(tmp_path, *nodes, extra=initializer("init")))
     assert program(X)["y"].tolist() == [5, 6]
+
+
+def test_a_back_edge_outside_a_loop(tmp_path):
+    write_model(tmp_path, node("y", "Identity", "z"), node("z", "NextIteration", "y"))
+    with pytest.raises(mlrt.ProgramError, match="cycle through 'z', which is in no loop"):
+        mlrt.load(tmp_path)
+
+
+def test_reading_a_list_does_not_fill_its_later_slots(tmp_path):
+    nodes = [
+        constant("any_shape", "DT_INT32", "int_val: -1"),
+        constant("slots", "DT_INT32", "int_val: 2000000000"),
+        constant("index", "DT_INT32", "int_val: 1"),
+        node("empty", "TensorListReserve", "any_shape", "slots", element_dtype="type: DT_FLOAT"),
+        node("list", "TensorListSetItem", "empty", "index", "x"),
+        node("y", "TensorListGetItem", "list", "index", "any_shape"),
+    ]
+    assert mlrt.load(write_model(tmp_path, *nodes))(X)["y"].tolist() == [1, -2]

@@ -11,7 +11,7 @@ HEADING = "## Operators\n"
 FAMILIES = {
     "conv": "Convolution, pooling and normalisation",
     **dict.fromkeys(("linalg", "einsum"), "Linear algebra"),
-    **dict.fromkeys(("elementwise", "activations"), "Elementwise"),
+    **dict.fromkeys(("elementwise", "erfc", "activations"), "Elementwise"),
     "reduction": "Reductions",
     **dict.fromkeys(("layout", "space_to_depth"), "Shape and layout"),
     "indexing": "Indexing",

@@ -67,7 +67,7 @@ def decode_image(
     node: Node, x: Value, *, channels: int, ratio: int = 1, dtype: DType = _U8
 ) -> Value:
     if channels not in (1, 3) or ratio != 1 or dtype not in (_U8, F32):
-        raise RuleError("it must ask for 1 or 3 channels, of uint8 or float32, at the full size")
+        raise RuleError("it needs channels=1 or channels=3, uint8 or float32, and the full size")
     data = node.emit("nn.string_encode", x)
     header = node.emit("np.pad", data, 0, before=[0], after=[_PNG_DEPTH_BYTE + 1])
     marks = node.emit("np.take", header, np.array([1, 2, 3, _PNG_DEPTH_BYTE]))

@@ -14,9 +14,9 @@ from mlrt_ops.core.dtypes import F32, I64, STRING, DType
 from mlrt_ops.core.types import RuleError
 
 _SAME_NAMES = (
-    "Abs Ceil Cos Cosh Exp Expm1 Floor Invert Log Log1p Reciprocal Rint Sign Sin Sinh Sqrt"
+    "Abs Ceil Cos Cosh Exp Expm1 Floor Invert Log Log1p Reciprocal Rint Sign Sin Sinh Sqrt "
+    "Square Tan Tanh IsFinite IsInf IsNan Equal Greater Less Maximum Minimum NextAfter"
 )
-_SAME_NAMES += " Square Tan Tanh IsFinite IsInf IsNan Equal Greater Less Maximum Minimum NextAfter"
 # The operators that are one kernel.
 _KERNELS = {
     **{name: f"np.{name.lower()}" for name in _SAME_NAMES.split()},
@@ -24,7 +24,7 @@ _KERNELS = {
     **{name: f"np.arc{name[1:]}" for name in ("Acosh", "Asinh", "Atanh")},
     **{f"Logical{name}": f"np.logical_{name.lower()}" for name in ("And", "Not", "Or")},
     **{f"Bitwise{name}": f"np.bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
-    **dict.fromkeys(("Div", "RealDiv", "TruncateDiv"), "nn.divide"),
+    **dict.fromkeys(("Div", "RealDiv"), "nn.divide"),
     **dict.fromkeys(("Mod", "TruncateMod"), "np.fmod"),
     "ClipByValue": "np.clip",
     "ComplexAbs": "np.abs",
@@ -91,6 +91,12 @@ def floor_division(node: Node, a: Value, b: Value) -> Value:
     return elementwise.floor_division(node, a, b, wants_quotient=node.op == "FloorDiv")
 
 
+@operator("TruncateDiv")
+def truncate_divide(node: Node, a: Value, b: Value) -> Value:
+    quotient = node.elementwise("nn.divide", a, b)
+    return quotient if dtypes.is_integer(dtype(a)) else node.elementwise("np.trunc", quotient)
+
+
 @operator("DivNoNan", "Xdivy", "MulNoNan", "Xlogy", "Xlog1py")
 def zero_where_zero(node: Node, x: Value, y: Value) -> Value:
     """An operation whose result is 0 where one operand is 0, whatever the other is."""
@@ -117,9 +123,12 @@ def count_bits(node: Node, x: Value) -> Value:
     return node.elementwise("np.bitwise_count", node.cast(x, np.dtype(f"u{dtype(x).itemsize}")))
 
 
-@operator("Erfc")
-def erfc(node: Node, x: Value) -> Value:
-    return node.elementwise("np.subtract", 1, node.elementwise("nn.erf", x))
+def polynomial(node: Node, x: Value, *coefficients: float) -> Value:
+    """The polynomial in `x` whose highest power has the first coefficient."""
+    total = node.constant(coefficients[0], dtype(x))
+    for coefficient in coefficients[1:]:
+        total = node.elementwise("np.add", node.elementwise("np.multiply", total, x), coefficient)
+    return total
 
 
 @operator("Complex")

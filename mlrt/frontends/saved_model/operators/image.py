@@ -11,6 +11,7 @@ from typing import Any
 from mlrt.frontends.emitter import Size, dtype
 from mlrt.frontends.lowerings import indexing, resize
 from mlrt.frontends.saved_model.context import Node
+from mlrt.frontends.saved_model.operators.elementwise import polynomial
 from mlrt.frontends.saved_model.registry import operator
 from mlrt.ir.graph import Value
 from mlrt_ops.core.dtypes import F32, I64
@@ -93,23 +94,15 @@ def resize_area(node: Node, x: Value, size: Value, *, align_corners: bool = Fals
     return _resample(node, x, size, overlaps)
 
 
-def _polynomial(node: Node, x: Value, *coefficients: float) -> Value:
-    """The polynomial in `x` whose highest power has the first coefficient."""
-    total = node.constant(coefficients[0], F32)
-    for coefficient in coefficients[1:]:
-        total = node.emit("np.add", node.emit("np.multiply", total, x), coefficient)
-    return total
-
-
 def _filter_weights(node: Node, kind: str, distance: Value) -> Value:
     """A resampling filter's weight at each `distance`, up to a constant factor."""
     if kind == "triangle":
-        radius, weights = 1.0, _polynomial(node, distance, -1, 1)
+        radius, weights = 1.0, polynomial(node, distance, -1, 1)
     elif kind == "gaussian":
-        radius, weights = 1.5, node.emit("np.exp", _polynomial(node, distance, -2, 0, 0))
+        radius, weights = 1.5, node.emit("np.exp", polynomial(node, distance, -2, 0, 0))
     elif kind in ("keyscubic", "mitchellcubic"):
         near, far = _CUBICS[kind]
-        pieces = (_polynomial(node, distance, *coefficients) for coefficients in (near, far))
+        pieces = (polynomial(node, distance, *coefficients) for coefficients in (near, far))
         radius, weights = 2.0, node.emit("np.where", node.emit("np.less", distance, 1), *pieces)
     elif kind in ("lanczos1", "lanczos3", "lanczos5"):
         radius, angle = (

@@ -113,13 +113,15 @@ def full_match_given(node: Node, x: Value, pattern: Value) -> Value:
 def split(
     node: Node, x: Value, separator: Value, *, maxsplit: int = -1, skip_empty: bool = False
 ) -> Sequence[Value]:
+    x = node.with_rank(x, 1)
+    if maxsplit == 0:  # To the kernel, 0 means no limit.
+        return rows.as_sparse(node, x, node.emit("np.full", 1, node.emit("np.shape", x)))
     options = {
         "separator": _text(node, separator),
         "any_of": node.op == "StringSplit",
         "most": max(maxsplit, 0),
         "skip_empty": skip_empty,
     }
-    x = node.with_rank(x, 1)
     pieces, lengths = (
         node.emit("nn.string_pieces", x, part=part, **options) for part in ("pieces", "lengths")
     )
@@ -291,6 +293,9 @@ def to_number(node: Node, x: Value, *, out_type: DType = F32) -> Value:
     if dtypes.is_integer(out_type):  # A cast would round "1.5", which TensorFlow refuses.
         is_whole = node.emit("nn.string_match", x, pattern=r"\s*[-+]?[0-9]+\s*")
         x = node.ensure(x, is_whole, "a string is not an integer")
+    else:  # Python would also read underscores, and the digits of other scripts.
+        is_plain = node.emit("nn.string_match", x, pattern=r"[-+.\s0-9A-Za-z]*")
+        x = node.ensure(x, is_plain, "a string is not a number")
     return node.cast(x, out_type)
 
 

@@ -136,8 +136,20 @@ def get_item(node: Node, handle: Output, index: Output, sizes: Output = None) ->
     x, position = _list_of(handle), node.tensor(index)
     if x.is_dense:
         return node.getitem(x.items, [position])
-    item = node.emit("mlrt.list_get", plain(node, x).items, position)
-    return node.with_type(item, x.stored or x.element)
+    element = x.stored or x.element
+    if x.reserved in (0, 1):
+        items = plain(node, x).items
+    else:  # Filling every reserved slot for each read would make a loop take quadratic time.
+        position = _check_reserved(
+            node, x, indexing.check_non_negative(node, node.to_int64(position))
+        )
+        items = _grow(node, x.items, node.emit("np.add", position, 1), _zeros(node, element))
+    return node.with_type(node.emit("mlrt.list_get", items, position), element)
+
+
+def _check_reserved(node: Node, x: TensorList, position: Value) -> Value:
+    is_inside = node.emit("np.less", position, x.reserved)
+    return node.ensure(position, is_inside, "the index is beyond the end of the list")
 
 
 @operator("TensorListSetItem", handles=True)
@@ -162,8 +174,7 @@ def set_item(
     items = x.items
     if may_grow or x.reserved != 0:
         if not may_grow:
-            is_inside = node.emit("np.less", position, x.reserved)
-            position = node.ensure(position, is_inside, "the index is beyond the end of the list")
+            position = _check_reserved(node, x, position)
         zeros = node.emit("np.full", node.zero(dtype(value)), node.emit("np.shape", value))
         items = _grow(node, items, node.emit("np.add", position, 1), zeros)
     return attrs.evolve(x, items=node.emit("mlrt.list_set", items, position, value))

@@ -63,6 +63,8 @@ family(
     "elementwise",
     unary=(each("Abs Ceil Cos Cosh Exp Expm1 Floor Rint Round Sign Sin Sinh Square Tan Tanh"), X),
     unit=(each("Acos Asin Asinh Atan Atanh Erf Erfc Inv Log1p Neg Reciprocal Snapshot"), UNIT),
+    tails=(lambda x: math.log(math.erfc(x)), np.float32([-2, 0, 1, 4, 9])),
+    truncation=(each("TruncateDiv"), X * 5, Y),
     positive=(each("Acosh Log Rsqrt Sqrt StopGradient PreventGradient L2Loss"), X * X + 1),
     activations=(each("Elu LeakyRelu LogSoftmax Relu Relu6 Selu Sigmoid Softmax"), X * 5),
     soft=(each("Softplus Softsign"), X * 60),
@@ -442,6 +444,8 @@ family(
             tf.strings.split(x),
             tf.strings.split(x, ",", 1),
             tf.strings.split(x, maxsplit=1),
+            tf.strings.split(x, maxsplit=0),
+            tf.strings.split(x, ",", 0),
             tf.strings.bytes_split(x),
             raw.StringSplit(input=x, delimiter=" ,"),
             raw.StringSplit(input=x, delimiter=",", skip_empty=False),
@@ -480,6 +484,7 @@ family(
         lambda x: [tf.strings.to_number(x), tf.strings.to_number(x, tf.int64)],
         (strings(["12", " -3"]), strings(["1.5"]), strings(["one"])),
     ),
+    floats=(tf.strings.to_number, tuple(map(strings, [[" 1e-2 ", "-inf"], ["1_0"], ["\u0661"]]))),
     hashes=(
         lambda x: [
             tf.strings.to_hash_bucket_fast(x, 2**62),
