@@ -45,6 +45,7 @@ class Cell:
     mutable: bool = True
     serial: int = attrs.field(init=False, factory=lambda: next(_serials))  # Creation order.
     # The value on a device. It is current if `value` is unset, or is this tensor's `host`.
+    # A write on the host drops it, to free the device's memory.
     resident: DeviceTensor | None = attrs.field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
@@ -68,9 +69,7 @@ class Cell:
             """Fetch `value` from a device. While the host has it, this is never called."""
             if name != "value":
                 raise AttributeError(name)
-            if (current := self.in_place()) is not self.resident:
-                return current.to_host() if type(current) is DeviceTensor else current
-            value = current.to_host()
+            value = _on_host(current := self.in_place())
             with _swap_lock:
                 if self.in_place() is current:
                     self.value = value
@@ -119,7 +118,7 @@ class Cell:
         with _swap_lock:
             if unless():
                 return False
-            self.value = new
+            self.value, self.resident = new, None
             return True
 
     def __str__(self) -> str:
@@ -145,9 +144,13 @@ def by_unique_name(cells: Iterable[Cell]) -> dict[str, Cell]:
 
 def read_all(cells: Mapping[str, Cell]) -> dict[str, Array]:
     """Return the values that the cells have at one instant, in C order."""
-    with _swap_lock:
-        values = {name: cell.value for name, cell in cells.items()}
-    return {name: np.asarray(value, order="C") for name, value in values.items()}
+    # Transfers come after the lock is released, since every write to any variable needs it.
+    values = map(_on_host, read_in_place(list(cells.values())))
+    return {name: np.asarray(value, order="C") for name, value in zip(cells, values, strict=True)}
+
+
+def _on_host(value: Array | DeviceTensor) -> Array:
+    return value.to_host() if isinstance(value, DeviceTensor) else value
 
 
 @interrupts.protect
@@ -155,7 +158,7 @@ def swap_all(admitted: Mapping[Cell, Array]) -> None:
     """Store several arrays that `Cell.admit` returned, as one atomic step."""
     with _swap_lock:
         for cell, new in admitted.items():
-            cell.value = new
+            cell.value, cell.resident = new, None
 
 
 class Stoppable(Protocol):
@@ -185,6 +188,8 @@ def commit(
             return False
         # No bytecode runs between the stores, so Ctrl-C cannot separate them.
         list(map(setattr, cells, _VALUE, views))
+        for cell in cells:
+            cell.resident = None
     return True
 
 

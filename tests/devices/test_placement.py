@@ -3,6 +3,7 @@
 import gc
 import logging
 import pickle
+import threading
 import weakref
 
 import jax
@@ -11,7 +12,9 @@ import pytest
 import trio
 
 import mlrt
+from mlrt.api.variables import cell_of
 from mlrt.execution import device_runner
+from mlrt.ir import cells
 from mlrt_ops.core.kernel import Kernel, KernelKind
 from mlrt_ops.kernels import KERNELS
 from mlrt_ops.xla import devices
@@ -169,6 +172,39 @@ def test_variables_stay_on_the_device_and_the_host_can_use_them(traffic, tmp_pat
     assert steps.read() == 10
     weights.assign(W)
     assert_close(placed(X), wanted[0][0])
+
+
+@pytest.mark.parametrize("writer", ["assign", "program", "checkpoint"])
+def test_a_write_on_the_host_frees_the_variable_on_the_device(writer):
+    state = mlrt.Variable(W)
+    cell, step = cell_of(state), mlrt.function(lambda x: state.assign_add(x).sum())
+    step(W), step.with_options(device=DEVICE)(W)
+    on_device = weakref.ref(cell.in_place())
+    if writer == "checkpoint":
+        cells.swap_all({cell: cell.admit(W * 4)})
+    else:
+        state.assign(W * 4) if writer == "assign" else step(W)
+    gc.collect()
+    assert on_device() is None
+    assert_close(state.read(), W * 4)
+
+
+def test_the_transfers_for_a_checkpoint_hold_up_no_write(monkeypatch):
+    state, other = mlrt.Variable(W), mlrt.Variable(np.int64(0))
+    mlrt.function(lambda x: state.assign(x * 2)).with_options(device=DEVICE)(W)
+    download, seen = devices.XlaDevice.download, []
+
+    def download_beside_a_write(device, array):
+        writer = threading.Thread(target=other.assign, args=[np.int64(1)])
+        writer.start()
+        writer.join(10)
+        seen.append(int(other.read()))
+        return download(device, array)
+
+    monkeypatch.setattr(devices.XlaDevice, "download", download_beside_a_write)
+    values = cells.read_all({"state": cell_of(state), "other": cell_of(other)})
+    assert seen == [1] and values["other"] == 0
+    assert_close(values["state"], W * 2)
 
 
 async def test_concurrent_updates_are_atomic():
