@@ -361,9 +361,9 @@ class Program(Runnable):
             None,
         )
 
-    def _place_now(self) -> None:
-        for entry in self._chosen if self._variant else ():
-            variants.select(entry, self._variant or Variant())
+    def _place_now(self, variant: Variant) -> None:
+        for entry in self._chosen:
+            variants.select(entry, variant)
 
     def _refuse_omitted(self, function: str) -> None:
         if (reason := self._module.omitted.get(function)) is not None:
@@ -561,7 +561,7 @@ def unplaced_entries(program: Program) -> Sequence[Entry]:
 
 
 def first_entry(program: Program) -> Entry:
-    """Return the first of `entries_of(program)`."""
+    """Return the first of `unplaced_entries(program)`."""
     return program._entry
 
 

@@ -112,10 +112,10 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             )
         other._variant = _with_changes(self._variant, check_numerics, device, keep_on_device)
         if other._variant and other._variant.device:
-            other._place_now()
+            other._place_now(other._variant)
         return other
 
-    def _place_now(self) -> None:
+    def _place_now(self, variant: Variant) -> None:
         """Plan the code for the chosen device now, if possible, and not in the first call."""
 
     @abc.abstractmethod

@@ -18,7 +18,7 @@ from mlrt.ir.cells import Cell
 from mlrt.ir.graph import Value
 from mlrt.runtime.entry import Entry
 from mlrt.tracing import linking, size_names
-from mlrt.tracing.errors import placed_on
+from mlrt.tracing.placement import placed_on
 from mlrt.tracing.scope import current
 from mlrt.tracing.scope import uncatchable_error as refuse
 from mlrt.tracing.traced_list import make_tracer, new_list

@@ -2,34 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import inspect
 import linecache
 import os
 import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from mlrt.errors import TraceError, escape_controls
 from mlrt.ir.graph import Location
+from mlrt.tracing.placement import PLACEMENT
 
 # Packages whose frames can lie between the user's code and the tracer.
 _LIBRARIES = {"mlrt", "mlrt_ops", "numpy", "contextlib", "functools", "copy"}
 _MAX_SOURCE_LENGTH = 200  # Characters of a quoted line: generated code can have very long ones.
-# The device of the ops that are being recorded, or "" for wherever their program is placed.
-PLACEMENT = contextvars.ContextVar("mlrt.placement", default="")
-
-
-@contextlib.contextmanager
-def placed_on(device: str | None) -> Iterator[None]:
-    """Place the ops that the block records on `device`. None leaves them where they would be."""
-    token = PLACEMENT.set(device or PLACEMENT.get())
-    try:
-        yield
-    finally:
-        PLACEMENT.reset(token)
 
 
 def _user_frame() -> FrameType:

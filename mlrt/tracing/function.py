@@ -62,7 +62,8 @@ from mlrt.tracing.arguments import (
     is_array,
     needs_no_arguments,
 )
-from mlrt.tracing.errors import placed_on, trace_error
+from mlrt.tracing.errors import trace_error
+from mlrt.tracing.placement import placed_on
 from mlrt.tracing.scope import Trace
 from mlrt.tracing.trace_cache import FLOATS, CompiledTrace, Key, TraceCache, extend_key, name_of
 from mlrt.tracing.tracer import Tracer

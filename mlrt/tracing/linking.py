@@ -17,7 +17,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Function, Module, Op, Signature, Value
 from mlrt.passes.rejoin import rejoin
 from mlrt.tracing import size_names
-from mlrt.tracing.errors import PLACEMENT
+from mlrt.tracing.placement import PLACEMENT
 from mlrt.tracing.scope import Trace, current
 from mlrt_ops.core import types
 from mlrt_ops.core.attributes import FunctionRef

@@ -20,8 +20,8 @@ from mlrt.errors import InputError
 from mlrt.ir.graph import Value
 from mlrt.option_checks import check_count
 from mlrt.tracing.arguments import as_tensor, is_array
-from mlrt.tracing.errors import placed_on
 from mlrt.tracing.function import function
+from mlrt.tracing.placement import placed_on
 from mlrt.tracing.replicas import collectives, lowering
 from mlrt.tracing.replicas.parallel_tensor import (
     ParallelTensor,
