@@ -30,6 +30,7 @@ from mlrt.tracing import calls
 from mlrt.tracing.arguments import Arguments, Input, unique_names
 from mlrt.tracing.errors import defined_at, trace_error
 from mlrt.tracing.observation.observer import Observer
+from mlrt.tracing.placement import UNPLACED, placed_on
 from mlrt.tracing.scope import Scope, Trace
 from mlrt.tracing.side_effects import PASS_IT_IN, SideEffectChecker
 from mlrt.tracing.tracer import Tracer, WeakScalar, asarray
@@ -166,7 +167,8 @@ def _record_run(
     trace.thread, trace.hook = threading.get_ident(), observer.hook
     token = RECORDER.set(cast(Recorder, calls))
     try:
-        with scope.recording():
+        # A program may be traced from within placed code, and be called elsewhere later.
+        with scope.recording(), placed_on(UNPLACED):
             params, argument_leaves = _add_parameters(scope, function, arguments)
             args, kwargs = pytrees.build(arguments.structure, iter(argument_leaves))
             result = observer.run(functools.partial(invoke, function, *args, **kwargs))
