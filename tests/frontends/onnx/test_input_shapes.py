@@ -139,5 +139,5 @@ def test_shapes_that_are_refused(tmp_path, shapes, error, message):
 @pytest.mark.parametrize("name", ["m.mlrt", "m.mlir"])
 def test_a_compiled_program_keeps_its_shapes(tmp_path, name):
     load(FIXED).save(tmp_path / name)
-    with pytest.raises(mlrt.ProgramError, match="load the .onnx or .tflite file with `shapes`"):
+    with pytest.raises(mlrt.ProgramError, match="load the original model with `shapes`"):
         mlrt.load(tmp_path / name, shapes={"a": (2, 3)})
