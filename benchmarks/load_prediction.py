@@ -5,6 +5,7 @@ Arguments choose the cases whose names contain them. Requests arrive at random o
 
 from __future__ import annotations
 
+import gc
 import statistics
 import sys
 import time
@@ -105,6 +106,7 @@ def measure(chosen: list[Case]) -> tuple[list[float], dict[tuple[int, float], li
     """Return each case's highest rate, and its latencies at each of `LOADS`."""
     rounds = [[trio.run(highest_rate, case) for case in chosen] for _ in range(3)]
     highest = np.median(rounds[1:], axis=0).tolist()  # The first round makes the plans.
+    gc.freeze()  # As a server does. A full collection of all these models would take 0.1 s.
     latencies: dict[tuple[int, float], list[float]] = {}
     for turn in range(TURNS):
         for index, case in enumerate(chosen):

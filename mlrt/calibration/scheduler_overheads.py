@@ -52,6 +52,8 @@ _LOOP = (
 _TIMED_CALLS = 30  # Of each program in each round.
 _TIMED_ASYNC_CALLS = 3  # Fewer, since the program of async kernels is far slower.
 _IDLE_S = 0.002  # Long enough for a core to go to sleep.
+_SWEEP_BYTES = 32 << 20  # As much as a small model's weights.
+_LONG_IDLE_S = 0.01  # A usual gap between the requests to such a model.
 _EVENTS_PER_TRIP = 3  # The events that a profiled trip of `_LOOP` is taken to log.
 
 
@@ -98,6 +100,25 @@ def _median_ns(run: Callable[[], object], count: int) -> float:
     return float(np.median(np.diff(timestamps)))
 
 
+class _Sweep:
+    """A program whose one kernel fills the caches, as a model's weights do, and times itself."""
+
+    def __init__(self) -> None:
+        ballast, self.kernel_ns = np.ones(_SWEEP_BYTES // 8, np.int64), 0
+
+        def sweep(x: Any) -> Any:
+            start = perf_counter_ns()
+            ballast.max()
+            self.kernel_ns = perf_counter_ns() - start
+            return x
+
+        kernel("calibration.sweep", results=[TensorSpec((), np.int64)])(sweep)
+        try:
+            self.entry = first_entry(_parse_program("%v = calibration.sweep(%x) {cost = 1000000}"))
+        finally:
+            del registry.USER_KERNELS["calibration.sweep"]
+
+
 class SchedulerTimer:
     """Collects the times of the test programs over several rounds."""
 
@@ -117,6 +138,8 @@ class SchedulerTimer:
             name: functools.partial(engine.run, first_entry(programs[name]), (x,), {}, None)
             for name in ("inline", "on the caller")
         }
+        self._sweep = _Sweep()
+        self._await_sweep = functools.partial(engine.run, self._sweep.entry, (x,), {}, None)
         self._times: defaultdict[str, list[float]] = defaultdict(list)
 
     def measure(self) -> None:
@@ -127,6 +150,7 @@ class SchedulerTimer:
         with profile():
             self._times["logged"].append(_median_ns(self._runs["loop"], _TIMED_CALLS))
         trio.run(self._measure_awaits)
+        trio.run(self._measure_sweeps)
 
     async def _measure_awaits(self) -> None:
         """Time calls from an event loop: light and heavy ones, from a busy loop and an idle one."""
@@ -142,6 +166,14 @@ class SchedulerTimer:
                 await call()
                 self._times[f"{name}, after a pause"].append(perf_counter_ns() - start)
 
+    async def _measure_sweeps(self) -> None:
+        """Time what surrounds a kernel that leaves the caches cold."""
+        for _ in range(_TIMED_ASYNC_CALLS * 2):
+            await trio.sleep(_LONG_IDLE_S)
+            start = perf_counter_ns()
+            await self._await_sweep()
+            self._times["around a sweep"].append(perf_counter_ns() - start - self._sweep.kernel_ns)
+
     def event_loop_rates(self) -> dict[str, float]:
         """Return what a call from a task of its own adds to `direct_call`, and to `call`."""
         ns = {name: typical(times) for name, times in self._times.items()}
@@ -150,6 +182,8 @@ class SchedulerTimer:
             busy_ns = ns[f"{name}, in a burst"]
             rates[f"loop.{path}"] = max(0, busy_ns - ns[name])
             rates[f"loop.{path}_from_idle"] = max(0, ns[f"{name}, after a pause"] - busy_ns)
+        around_ns = float(np.median(self._times["around a sweep"]))
+        rates["loop.cold"] = max(1, around_ns / ns["on the caller, after a pause"])
         return rates
 
     def overheads(self, crowding: float) -> Overheads:

@@ -19,6 +19,7 @@ from mlrt.costmodel.batch_costs import BatchCosts
 from mlrt.costmodel.cost_query import Subject
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Caller, Predictor
+from mlrt.costmodel.python_counts import coldness
 from mlrt.costmodel.replay import Replay, Workload
 from mlrt.costmodel.scripts import Batchable, Recorder
 from mlrt.costmodel.simulator import Busy, Outside
@@ -56,7 +57,8 @@ def record(subject: Subject, machine: Machine, workers: int, timeout: float | No
     prediction = predictor.predict(subject.inputs)
     recorder = prediction.interpreter.simulation
     assert isinstance(recorder, Recorder)
-    return Workload(recorder.script, prediction.is_inline, machine, BatchCosts(predictor))
+    cold = coldness(prediction.interpreter.traffic)
+    return Workload(recorder.script, prediction.is_inline, machine, BatchCosts(predictor), cold)
 
 
 def _steps_per_call(workload: Workload) -> float:

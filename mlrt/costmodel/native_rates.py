@@ -78,6 +78,7 @@ _USUAL_RATES = {
     "loop.inline_from_idle": 20000,
     "loop.scheduled": 100000,
     "loop.scheduled_from_idle": 100000,
+    "loop.cold": 1,  # A factor on those four, for a call that fills the caches.
     "calibration.clock": 30,
     "calibration.call": 2000,
 }
@@ -95,7 +96,7 @@ def usual_rate(name: str) -> float:
 
 def scaled(rates: Mapping[str, float], factor: float) -> dict[str, float]:
     """Return the rates of a core that computes `factor` times as slowly, with the same memory."""
-    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer")
+    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer", "loop.cold")
     return {
         name: rate
         if name.endswith(ratios) or name.startswith(tuple(_TRANSFER_FACTORS))

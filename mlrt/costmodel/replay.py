@@ -38,6 +38,7 @@ class Workload:
     is_inline: bool
     machine: Machine
     batch_costs: BatchCosts
+    coldness: float  # From 0 to 1: how much of the caches each call takes for itself.
 
 
 @attrs.define(eq=False)
@@ -65,9 +66,11 @@ class Replay:
         self._resources: dict[str, deque[Future]] = {}  # Those that are held, with their waiters.
         path = "inline" if workload.is_inline else "scheduled"
         # The event loop's work for a call is about as much before the call as after.
-        self._half = Busy(rates[f"loop.{path}"] / 2)
-        self._batch_half = Busy((rates["loop.scheduled"] + workload.machine.overheads.call) / 2)
-        self._from_idle_ns = rates[f"loop.{path}_from_idle"]
+        cold = 1 + workload.coldness * max(0, rates["loop.cold"] - 1)
+        self._half = Busy(cold * rates[f"loop.{path}"] / 2)
+        batch_ns = rates["loop.scheduled"] + workload.machine.overheads.call
+        self._batch_half = Busy(cold * batch_ns / 2)
+        self._from_idle_ns = cold * rates[f"loop.{path}_from_idle"]
         passes = [x for x, _ in scripts.walk(workload.script) if isinstance(x, BeginPass)]
         self._largest_pass: defaultdict[Batcher, int] = defaultdict(int)
         for step in passes:
