@@ -21,6 +21,7 @@ test-lowest: $(LOWEST)/installed
 		tests/api tests/bytecode tests/cli/test_commands.py tests/dask tests/test_nn.py \
 		tests/frontends/onnx/test_conformance.py tests/frontends/tflite/test_recurrent.py \
 		tests/serving/test_command.py tests/ops/cpu/test_code_cache.py \
+		tests/frontends/saved_model/test_recorded_models.py \
 		tests/tracing/test_checkpoints.py tests/tracing/test_types.py
 
 # Native tests on two emulated ARM CPUs, of which only the first has dot products. Emulation is
