@@ -86,6 +86,11 @@ def format_load(summary: Mapping[str, Any]) -> list[str]:
     if summary["batching_note"]:
         lines += paragraph(summary["batching_note"], "  ")
     rate, workers = _rate(summary["rate"]), plural(summary["workers"], "worker")
+    lines += paragraph(
+        "This assumes a spare core for the event loop. On a shared host, real latency is often "
+        "half as much again, so confirm it with a load test.",
+        "  ",
+    )
     return section(f"At {rate}, arriving at random, on {workers}", lines)
 
 
