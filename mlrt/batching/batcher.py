@@ -218,11 +218,16 @@ _batchers: weakref.WeakKeyDictionary[Function, dict[Hashable, Batcher]] = (
 )
 
 
-def batcher_of(module: Module, op: Op) -> Batcher:
-    """Return the batcher of `op`. Ops with the same callee and the same attributes share one."""
+def _find_entry(module: Module, op: Op) -> tuple[dict[Hashable, Batcher], Hashable, Attributes]:
+    """Return the table that holds the batcher of `op`, its key there, and the op's attributes."""
     op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
     batchers = _batchers.setdefault(module.functions[op_attributes["callee"].name], {})
-    key = tuple(op_attributes.items())
+    return batchers, tuple(op_attributes.items()), op_attributes
+
+
+def batcher_of(module: Module, op: Op) -> Batcher:
+    """Return the batcher of `op`. Ops with the same callee and the same attributes share one."""
+    batchers, key, op_attributes = _find_entry(module, op)
     return batchers.get(key) or batchers.setdefault(
         key, Batcher(module, op_attributes, op.location)
     )
@@ -230,6 +235,5 @@ def batcher_of(module: Module, op: Op) -> Batcher:
 
 def set_batcher(module: Module, op: Op, batcher: Batcher) -> None:
     """Choose the batcher of `op` in a placed module, whose launches no analysis can see into."""
-    op_attributes = attributes.with_defaults(op.attributes, op.definition.attributes)
-    batchers = _batchers.setdefault(module.functions[op_attributes["callee"].name], {})
-    batchers[tuple(op_attributes.items())] = batcher
+    batchers, key, _ = _find_entry(module, op)
+    batchers[key] = batcher

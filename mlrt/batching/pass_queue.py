@@ -48,7 +48,7 @@ def run_sharing(call: CallContext, batcher: Batcher, frame: Callable[[], Frame])
     finally:
         call.sharers.remove(request)
         with batcher.lock:
-            batcher.sharing -= Counter([call.urgency.rank])
+            batcher.sharing -= Counter([call.urgency.rank])  # This drops a rank that reaches 0.
             batcher.batches += not request.is_counted
 
 
@@ -159,7 +159,7 @@ class _PassQueue(BatchQueue[_Pass]):
         prepare = functools.partial(self._subject.prepare, participants, threads.size)
         log = call.trace
         plan, table = yield from log.patching_frame(prepare, assemble) if log else prepare(assemble)
-        advance = call.trace and call.trace.logging_advance(plan, NativeRun(plan.counter_origins))
+        advance = log and log.logging_advance(plan, NativeRun(plan.counter_origins))
         arrays = plan.allocate(threads, [table])
         for work in works:
             work.has_begun = True
