@@ -110,7 +110,7 @@ def count(command: Command, tiles: Tiles, in_scratch: bool) -> Counts:
 
 @functools.singledispatch
 def _count(kernel: object, shape: _Shape) -> Counts:
-    """Count a microkernel that has no rule here by the back end's own estimate of its time."""
+    """The default rule: use the back end's own estimate of the time, in place of counted events."""
     depth = min(shape.reused_bytes, round(shape.estimate_ns / max(1, shape.rows) * _BYTES_PER_NS))
     return Counts(type(kernel).__name__, {"estimate": shape.estimate_ns}, depth)
 

@@ -45,7 +45,10 @@ def _zip_to_dict(keys: Sequence[Any], *values: int) -> dict[Any, int]:
 
 @attrs.define(eq=False)
 class NativeRun:
-    """One run of a native plan. A lockstep plan has only `counter_origins`."""
+    """Maps the profiling counters of one run of a native plan to the ops that they time.
+
+    A batch's lockstep plan comes from no ops, so for it only `counter_origins` is set.
+    """
 
     counter_origins: Sequence[int]  # For each counter: the origin of a command, or -1 for a phase.
     origins: RegionOrigins | None = None

@@ -63,7 +63,7 @@ def cumsum(
 def scan(
     node: Emitter, kernel: str, x: Value, axis: Value, exclusive: bool, reverse: bool
 ) -> Value:
-    """The running totals that `kernel` gives, which is "np.cumsum" or "np.cumprod"."""
+    """A cumulative sum or product along `axis`. `kernel` is "np.cumsum" or "np.cumprod"."""
     sum_axis, direction = static_axis(axis, rank(x)), slice(None, None, -1 if reverse else 1)
     x = node.index_axis(x, sum_axis, direction)
     if exclusive:  # Shift the input by one element.

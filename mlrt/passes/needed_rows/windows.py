@@ -99,7 +99,7 @@ def _if_small(window: Window, size: Dim) -> Window | None:
 
 
 def _window_of(part: int | slice | tuple[int, ...], size: Dim, location: Location) -> Window | None:
-    """The window that a part of a key reads from an axis of `size`, if it is worth having."""
+    """The range of an axis of `size` that one index reads, or None if that saves too little."""
     if isinstance(part, slice):
         return _slice_window(part, size)
     if isinstance(part, int):

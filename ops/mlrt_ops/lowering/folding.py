@@ -87,7 +87,10 @@ def fold(
 
 
 def _fold_empty(member: Member, result: TensorType) -> View | None:
-    """The result of a copy or a view, if it has no elements. Other kernels may still fail."""
+    """Fold a copy or a view whose result is empty to a constant. Returns None for anything else.
+
+    Other kernels have to run even then, since they may raise an error.
+    """
     shape: Any = result.shape
     is_empty = any(symbolic.same(size, 0) for size in shape)
     if is_empty and member.kernel.kind in (KernelKind.COPY, KernelKind.VIEW):

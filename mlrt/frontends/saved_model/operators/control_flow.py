@@ -217,7 +217,7 @@ class _Loop:
         return _is_true(node, node.tensor(translate_graph(node.scope, self._condition, values)[0]))
 
     def _check_kept(self, position: int, before: Output, after: Output) -> Output:
-        """Return what a trip gives for a carried value, in the form that the value had before."""
+        """Check that the body keeps a carried value's representation, and return the value."""
         after = _as_passed(self._node, after)
         if type(after) is not type(before) or (isinstance(after, Resource) and after is not before):
             raise RuleError(f"its body changes the kind of its value number {position}")

@@ -20,7 +20,7 @@ _LOW_BITS = 2**31 - 1  # Of a key. They count down, so that the earliest candida
 
 
 def generate(kernel: BoxSelectionKernel) -> ir.Module:
-    """The module of a `BoxSelectionKernel`."""
+    """Returns the LLVM module of the microkernel that selects detection boxes."""
     return _Generator(kernel).generate()
 
 
