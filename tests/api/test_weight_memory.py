@@ -1,7 +1,6 @@
 """A loaded model's large weights are held once, and are still there for whatever needs them."""
 
 import os
-import tracemalloc
 
 import numpy as np
 import onnx
@@ -11,6 +10,7 @@ from onnx import helper
 import mlrt
 from tests.faults import needs_fork, succeeds_in_child
 from tests.frontends.onnx.builders import model_of, node
+from tests.heap import heap_use
 from tests.helpers import assert_same, floats
 from tests.spill_fixtures import resident_bytes, spill_files
 
@@ -84,26 +84,16 @@ FORMATS = {
 
 @pytest.fixture(scope="module", params=FORMATS)
 def path(request, tmp_path_factory):
-    path = FORMATS[request.param](tmp_path_factory.mktemp(request.param))
-    mlrt.load(path)  # So that no test counts the memory of imports.
-    return path
+    return FORMATS[request.param](tmp_path_factory.mktemp(request.param))
 
 
 def check(program, x=X):
     assert_same([*program.run_sync(x).values()], [network(x)], 1e-4)
 
 
-def peak_heap_bytes(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_only_the_packed_weights_are_resident(path, spill_folder, tmp_path, launches):
-    program, peak = peak_heap_bytes(lambda: mlrt.load(path))
-    assert peak < WEIGHT_BYTES / 2
+    assert heap_use(lambda: mlrt.load(path)).peak < WEIGHT_BYTES / 2
+    program = mlrt.load(path)
     assert spill_files(spill_folder) and resident_bytes(spill_folder) == 0
     for rows in (64, 64, 1):  # A single row may be packed in another way.
         check(program, X[:rows])
@@ -114,16 +104,17 @@ def test_only_the_packed_weights_are_resident(path, spill_folder, tmp_path, laun
 
 
 def test_a_mapped_file_is_not_left_resident_either(path, spill_folder):
-    program, peak = peak_heap_bytes(lambda: mlrt.load(path, mmap=True))
-    check(program)
-    assert peak < WEIGHT_BYTES / 2
+    assert heap_use(lambda: mlrt.load(path, mmap=True)).peak < WEIGHT_BYTES / 2
+    check(program := mlrt.load(path, mmap=True))
     assert resident_bytes(spill_folder) + resident_bytes(path.parent) < WEIGHT_BYTES / 2
+    del program
 
 
 def test_without_spill_files_the_weights_are_in_memory(path, spill_folder, monkeypatch):
     monkeypatch.setenv("MLRT_SPILL", "0")
-    program, peak = peak_heap_bytes(lambda: mlrt.load(path))
-    assert peak > WEIGHT_BYTES and not spill_files(spill_folder)
+    assert heap_use(lambda: mlrt.load(path)).peak > WEIGHT_BYTES
+    program = mlrt.load(path)
+    assert not spill_files(spill_folder)
     check(program)
 
 

@@ -1,11 +1,10 @@
 """Generated code for calls, branches, loops and promises, mostly against the interpreter."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import mlrt
+from tests.heap import heap_use
 from tests.helpers import check, floats, function_of, program, reference
 
 BRANCHES = """
@@ -164,12 +163,7 @@ def test_intermediates_are_freed_at_their_last_use(step):
         func.func @f(%x: tensor<?xf32>) -> tensor<?xf32> {{
             %y = np.cos(%x) %z = np.sin(%y) return %z }}
         func.func @main(%v0: tensor<?xf32>) -> tensor<?xf32> {{ {" ".join(lines)} return %v8 }}""")
-    tracemalloc.start()
-    try:
-        loaded.run_sync(x)
-        assert tracemalloc.get_traced_memory()[1] < 2.2 * x.nbytes
-    finally:
-        tracemalloc.stop()
+    assert heap_use(lambda: loaded.run_sync(x)).peak < 2.2 * x.nbytes
 
 
 def test_a_chain_of_100_000_ops():

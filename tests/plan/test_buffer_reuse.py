@@ -1,24 +1,13 @@
 """A buffer is written to in place only where nothing else can read it."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import mlrt
+from tests.heap import heap_use
 from tests.helpers import floats
 
 SIZE = 5000  # Enough that ufuncs reuse their operands too.
-
-
-def peak_bytes(program, x):
-    program.run_sync(x)
-    tracemalloc.start()
-    try:
-        program.run_sync(x)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def fill_rows(x):
@@ -61,7 +50,7 @@ def test_a_chain_of_changes_needs_one_buffer(function):
     x.flags.writeable = False
     program = mlrt.trace(function, x)
     np.testing.assert_allclose(program.run_sync(x)["output_0"], function(x), 1e-5, 1e-3)
-    assert peak_bytes(program, x) < 1.5 * x.nbytes
+    assert heap_use(lambda: program.run_sync(x)).peak < 1.5 * x.nbytes
 
 
 def with_item(z, key=0, values=7):

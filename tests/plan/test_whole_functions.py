@@ -1,7 +1,5 @@
 """Whole functions as native regions: what is precomputed, what is fused, and how they fail."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -13,6 +11,7 @@ from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.cpu.thread_pool import IntraOpPool
+from tests.heap import heap_use
 from tests.helpers import assert_same, floats
 from tests.ops.cpu.common import cancel_inside, lower_whole
 
@@ -94,11 +93,7 @@ def test_a_place_in_the_arena_is_used_again():
         return x
 
     program = mlrt.trace(deep, x := floats(10_000, 24))
-    program(x)
-    tracemalloc.start()
-    program(x)
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    held, peak = heap_use(lambda: program(x))
     assert held < x.nbytes / 10 and peak < 3.2 * x.nbytes
 
 

@@ -1,5 +1,4 @@
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import mlrt
 from mlrt.ir.op_ids import op_ids_of
 from mlrt.remat import eviction
 from mlrt.runtime.feedback import with_costs
+from tests.heap import heap_use
 from tests.helpers import assert_same, floats
 
 ROWS, WIDTH = 2048, 16
@@ -38,13 +38,7 @@ def deep_gradient(layers=16, x=X):
 
 
 def peak_of(call):
-    call()  # Compiles what it needs.
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    return heap_use(call).peak
 
 
 def check(program, budget, *inputs, **options):

@@ -1,7 +1,6 @@
 """Reading .onnx files: external data, large tensors, and the errors for broken files."""
 
 import io
-import tracemalloc
 import zipfile
 
 import numpy as np
@@ -12,6 +11,7 @@ from onnx import helper, numpy_helper
 import mlrt
 from mlrt.frontends.onnx import lazy_parser
 from tests.frontends.onnx.builders import graph_of, load, model_of, node
+from tests.heap import heap_use
 from tests.helpers import assert_same, floats
 
 X = floats(2, 4, 9, 8)
@@ -225,11 +225,7 @@ def test_weights_are_read_once(tmp_path):
         model_of([node("Add", "x w")], {"x": floats(1)}, initializers=initializers),
         tmp_path / "m.onnx",
     )
-    mlrt.load(tmp_path / "m.onnx")  # So that imports do not count.
-    tracemalloc.start()
-    mlrt.load(tmp_path / "m.onnx")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = heap_use(lambda: mlrt.load(tmp_path / "m.onnx")).peak
     with open(tmp_path / "m.onnx", "rb") as file:
         assert lazy_parser.parse(file).ByteSize() < 1000 and peak < 1.2 * initializers["w"].nbytes
 

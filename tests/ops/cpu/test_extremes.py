@@ -1,7 +1,6 @@
 """Native plans on unusual operands, and on work that is far larger one way than the others."""
 
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from mlrt_ops.cpu.encoding import SCRATCH_BYTES
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering import fusion_groups
+from tests.heap import heap_use
 from tests.helpers import floats
 from tests.ops.cpu.common import cancel_inside, lower_whole, native
 from tests.plan.test_whole_functions import W, assert_matches_numpy, scheduled
@@ -23,16 +23,6 @@ def layer():
     sketch = Sketch()
     product = sketch.op("np.matmul", sketch.input(floats(5, 24)), sketch.constant(W))
     return sketch, sketch.op("np.sin", product)
-
-
-def peak(program, *inputs):
-    program(*inputs)
-    tracemalloc.start()
-    try:
-        program(*inputs)
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_constant_strings_are_not_copied_as_bits(native_plans):
@@ -121,7 +111,7 @@ def test_a_loops_body_uses_its_memory_again(budgeted):
             rewriting.split_and_freeze(module, dict.fromkeys(module.functions, False))
         )
     np.testing.assert_allclose(program(x)["output_0"], repeat(x), atol=1e-4)
-    assert peak(program, x) < 6 * x.nbytes
+    assert heap_use(lambda: program(x)).peak < 6 * x.nbytes
 
 
 def test_a_large_window_keeps_its_digits(threads):

@@ -1,7 +1,5 @@
 """Native products with narrow constant weights, against float64 and int64 arithmetic."""
 
-import tracemalloc
-
 import attrs
 import ml_dtypes
 import numpy as np
@@ -12,6 +10,7 @@ from mlrt_ops.cpu.emitter import CpuEmitter
 from mlrt_ops.cpu.microkernels import RoundBlocksKernel, VectorUnit
 from mlrt_ops.cpu.scheduling import loop_nests, schedule
 from mlrt_ops.lowering.views import View
+from tests.heap import heap_use
 from tests.helpers import floats
 from tests.ops.cpu.common import fenced, layouts, lower_kernel, native, operand_views
 
@@ -230,12 +229,8 @@ def test_all_row_counts_share_one_copy_that_is_packed_in_slabs(bits):
     )
     assert few.weights.buffer.pack_key == many.weights.buffer.pack_key
     assert 1 <= few.reused_bytes / (depth * columns * bits / 8) < 1.05
-    tracemalloc.start()
-    try:
-        assert few.weights.buffer.pack().nbytes == few.reused_bytes
-        assert tracemalloc.get_traced_memory()[1] < few.reused_bytes + (3 << 20)
-    finally:
-        tracemalloc.stop()
+    assert few.weights.buffer.pack().nbytes == few.reused_bytes
+    assert heap_use(few.weights.buffer.pack).peak < few.reused_bytes + (3 << 20)
 
 
 def decoder_step():
