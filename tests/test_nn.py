@@ -170,6 +170,29 @@ def test_nothing_overflows_on_the_way(function, wanted, size):
         assert got[-1].tolist() == wanted
 
 
+def test_every_argument_can_be_given_by_name():
+    def by_name(x):
+        return nn.attention(value=x, key=x, query=x, causal=True)
+
+    x = floats(4, 6)
+    for got in (by_name(x), mlrt.function(by_name)(x)):
+        np.testing.assert_allclose(got, nn.attention(x, x, x, causal=True), atol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [np.array([2, 3]), (np.int64(2), np.int32(3))])
+def test_sizes_can_be_numpy_integers(sizes):
+    x = floats(1, 3, 4, 6)
+    for function in (nn.resize, nn.max_pool):
+        np.testing.assert_array_equal(function(x, sizes), function(x, (2, 3)))
+    np.testing.assert_allclose(mlrt.function(nn.resize)(x, sizes), nn.resize(x, (2, 3)), atol=1e-6)
+
+
+@pytest.mark.parametrize(("function", "curvature"), [(nn.softplus, 0.25), (nn.log_sigmoid, -0.25)])
+def test_logistic_losses_have_their_derivatives_at_zero(function, curvature):
+    assert mlrt.grad(function)(0.0) == 0.5
+    assert mlrt.grad(mlrt.grad(function))(0.0) == curvature
+
+
 def test_integers_become_float64_and_small_floats_stay():
     assert nn.sigmoid([0, 1]).dtype == np.float64
     assert nn.softmax(np.ones(2, ml_dtypes.float8_e4m3fn)).tolist() == [0.5, 0.5]
@@ -184,6 +207,14 @@ def test_integers_become_float64_and_small_floats_stay():
         (lambda x: nn.group_norm(x, 2), "3 channels do not divide"),
         (lambda x: nn.softmax(x * 1j), "needs real numbers"),
         (lambda x: nn.top_k(x, 7), "7"),
+        (lambda x: nn.resize(x[0, 0], 2), "at least 3 dimensions, got 2"),
+        (lambda x: nn.max_pool(x[0, 0], 2), "at least 3 dimensions, got 2"),
+        (lambda x: nn.batch_norm(x[0, 0, 0], 0, 1), "at least 2 dimensions, got 1"),
+        (lambda x: nn.group_norm(x, 0), "do not divide into 0 groups"),
+        (lambda x: nn.layer_norm(x, (6,)), "takes factors, not the shape"),
+        (lambda x: nn.linear(x, V.T[:, :2]), "its last size must be 6"),
+        (lambda x: nn.one_hot(x.argmax(), 2.5), "integer"),
+        (lambda x: nn.one_hot(x.argmax(), -1), "zero or more"),
     ],
 )
 def test_mistakes_are_named(function, message):
