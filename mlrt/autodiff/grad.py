@@ -43,7 +43,8 @@ def grad(
         argnums: The position or name of the argument to differentiate by, or a tuple of them. Such
             an argument may nest. Its leaves are floats, complex numbers, `TensorList`s of them,
             variables or None.
-        has_aux: Whether `function` returns `(number, aux)`. Only the number is differentiated.
+        has_aux: Whether `function` returns `(number, aux)`, where `aux` is anything else that you
+            want back, such as metrics. Only the number is differentiated.
 
     Returns:
         A `Function` of the same arguments. It returns the gradient, which has the argument's

@@ -28,19 +28,21 @@ _MAX_SHOWN_ASSUMPTIONS = 10
 class MemoryReport:
     """What `mlrt.fit_memory` changed. Printing the report gives a table.
 
-    A peak is the most memory that one call can have live, on any number of workers.
+    A peak is the most memory that one call's tensors can take at once, on any number of workers.
+    Its inputs, constants and variables are not counted.
 
     Attributes:
         function: The name of the function that was fitted.
         budget_bytes: The budget that was asked for.
         peak_before_bytes: The original program's peak.
         peak_after_bytes: The fitted program's peak.
-        serial_peak_before_bytes: The original peak, had the function been given no streams.
+        serial_peak_before_bytes: The original program's peak if none of its steps overlap.
         recomputed_kernels: How many more kernels a call runs.
-        work_s: The original program's work, on one worker of the reference machine.
-        added_work_s: The work of the recomputed kernels, measured in the same way.
+        work_s: The original program's time on one worker, as the built-in costs predict it.
+        added_work_s: The time of the recomputed kernels, predicted in the same way.
         overlap_limited: Whether some streams or loop iterations no longer run at once.
-        assumptions: What had to be guessed. The peaks hold only if these do.
+        assumptions: What had to be guessed, such as a loop's trip count. The peaks hold only if
+            these do.
     """
 
     function: str
@@ -124,7 +126,8 @@ def fit_memory(
         The fitted `Program`, even for a function, and a `MemoryReport`.
 
     Raises:
-        InputError: If `budget` is malformed, or a size that can vary is not given.
+        InputError: If `budget` is malformed, a size that can vary is not given, or the program is
+            placed on a device.
         MemoryBudgetError: If the budget cannot be met. The error gives the lowest that can.
 
     Example:

@@ -43,13 +43,15 @@ def batch_function(
 ) -> Any:
     """In traced code, run a function once for the rows of several concurrent calls.
 
-    Outside a trace this is a plain call. The options are those of `Program.batched`, and
-    docs/batching.md has the rules.
+    The rest of the traced function still runs for each call alone. Outside a trace this is a plain
+    call. The options are those of `Program.batched`, and docs/batching.md has the rules.
 
     Args:
-        function: The step to batch. It has constant weights, or computes each row by itself.
+        function: The step to batch: one that multiplies by constant weights, such as a loaded
+            model, or one that computes each row independently of the others.
         *operands: Its arguments, which may nest. The first axis of each array is the batch axis.
-        max_batch_size: The most calls in a shared pass, or rows in a joined batch.
+        max_batch_size: The most calls that share a pass over the weights, or the most rows that are
+            joined into one batch.
         max_delay: The most seconds that a call waits for others, while a batch is running.
         pad: Maps the name of a dimension to its fill, or to a fill for each operand, so that calls
             of different lengths can be joined where they cannot share passes.

@@ -83,7 +83,7 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) 
     """Run one of several functions, chosen by an index that may be traced.
 
     Args:
-        index: An integer from 0 to `len(branches) - 1`. Any other is an error when it is used.
+        index: An integer from 0 to `len(branches) - 1`.
         branches: The functions to choose from.
         *operands: The arguments for any of them.
 
@@ -92,6 +92,7 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) 
 
     Raises:
         InputError: The index is not traced, and is out of range.
+        KernelError: When the program runs, if a traced index is out of range.
         TraceError: The branches' results differ in nesting, dtype or rank, or a branch changes a
             Python value of the code around it.
 
@@ -115,8 +116,9 @@ def try_call(
 ) -> Any:
     """Call a function, and fall back if it fails or takes too long at run time.
 
-    The function is then cancelled. The writes to variables that it has already made remain.
-    Outside a trace, only its waits for kernels and programs can be cancelled.
+    The function is then cancelled, and the reason is logged. The writes to variables that it has
+    already made remain. Outside a trace, a timeout can interrupt only its waits for kernels and
+    programs, and `mlrt.while_loop`.
 
     Args:
         function: The function to try.
@@ -301,9 +303,9 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
     Args:
         condition: A function of the state that returns a truth value.
         body: A function of the state that returns the next state.
-        state: Arrays, numbers and `TensorList`s, which may nest. Their sizes may change from one
-            trip to the next, but their dtypes and ranks may not. A Python number takes the dtype
-            of the array that the body returns in its place.
+        state: Arrays, numbers and `TensorList`s, which may nest. It is passed as one argument, even
+            if it is a tuple. Sizes may change from one iteration to the next, but dtypes and ranks
+            may not. A Python number takes the dtype of the array that the body returns for it.
 
     Returns:
         The final state.
@@ -442,7 +444,9 @@ def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
 
     Args:
         function: A function of one row. Its result may nest.
-        items: An array or a `TensorList`, or a tuple or dict of them that have one length.
+        items: An array or a `TensorList`. Several of one length may be given in a tuple, list or
+            dict, and `function` then gets one such container, with a row of each. To go over a
+            Python list itself, use a `for` loop.
         limit: The most rows that a program runs at once.
 
     Returns:

@@ -102,13 +102,15 @@ def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Prog
     Whatever else the function reads, such as a global array, is copied as it is now.
 
     Args:
-        function: The function to trace. docs/tracing.md says what it may do.
-        *examples: Arrays, numbers or `TensorSpec`s, which may nest. Each becomes an input.
+        function: The function to trace. It may be an `async def`.
+        *examples: Arrays, numbers, strings or `TensorSpec`s, which may nest in tuples, lists, dicts
+            and dataclasses. Each becomes an input. An array fixes that input's dtype and shape, so
+            use a spec for sizes that vary.
         **named: The same, for arguments by name.
 
     Returns:
-        A program whose inputs and outputs are the leaves of the arguments and of the result, named
-        by their paths.
+        A program with an input for each array in the arguments, and an output for each in the
+        result. They are named by their paths, such as "batch.ids" or "output_0".
 
     Raises:
         InputError: The examples do not fit the function's parameters, or cannot be traced.
@@ -127,22 +129,22 @@ def trace(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Prog
 class Function(Runnable, Generic[_Params, _Result]):
     """A Python function that is traced and compiled for each kind of arguments that it gets.
 
-    Get one from `@mlrt.function`. It has the name, docstring and signature of the Python function.
-    For a type checker, `Function[[np.ndarray], float]` takes an array and returns a float, and a
-    bare `Function` takes and returns anything.
+    Get one from `@mlrt.function`, not from the constructor. It has the name, docstring and
+    signature of the Python function, which is its `__wrapped__`. Called from traced code, it
+    becomes part of the caller's program. For a type checker, `Function[[np.ndarray], float]` takes
+    an array and returns a float, and a bare `Function` takes and returns anything.
 
-    Called from traced code, it becomes part of the caller's program.
+    It can be used wherever a `Program` can. A *trace* is the program for one kind of arguments, and
+    the one that is used is the first of these that applies:
 
-    It can be used wherever a `Program` can. The program is the first of these that applies:
-
-    1. The trace for the call's arguments, as in `Runtime.start`.
+    1. The trace for the arguments, where there are some, as in `Runtime.start`.
     2. The traces for its `signatures`.
     3. The trace for the call that `inputs` and `shapes` describe, by the parameters' names, as in
-       `mlrt.cost`. What they leave out, such as the dtype of a shape, is as in its most recently
-       used trace. Without one, a shape alone means float32.
-    4. Its most recently used trace, or that of a call with no arguments if it needs none.
+       `mlrt.cost`. A dtype or an argument that they leave out comes from the most recently used
+       trace. If there is none, a shape alone means float32.
+    4. The most recently used trace, or that of a call with no arguments if it needs none.
 
-    Otherwise it raises `InputError`. A trace that is missing or stale is compiled, and cached.
+    If none applies, it raises `InputError`. A missing or stale trace is compiled and cached.
 
     Example:
         >>> double = mlrt.function(lambda x: x * 2)
@@ -239,6 +241,10 @@ class Function(Runnable, Generic[_Params, _Result]):
             TraceError: The function does something that a program cannot.
             KernelError: A kernel fails.
             DeadlineError: The timeout from `with_options` runs out.
+
+        Example:
+            >>> mlrt.function(np.negative).run_sync(np.arange(3)).tolist()
+            [0, -1, -2]
         """
         return self._run_sync(args, kwargs)
 
@@ -283,8 +289,8 @@ class Function(Runnable, Generic[_Params, _Result]):
         """Compile the function into a `Program`, which has the same options.
 
         Args:
-            *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`, or
-                else as `mlrt.export` would make it.
+            *examples: As for `mlrt.trace`. Without any, the program is for the `signatures`; or
+                else for a call with no arguments, or for the most recently used trace.
             **named: The same, for arguments by name.
 
         Returns:
@@ -293,6 +299,11 @@ class Function(Runnable, Generic[_Params, _Result]):
         Raises:
             InputError: The examples do not fit the function's parameters, or cannot be traced.
             TraceError: The function does something that a program cannot.
+
+        Example:
+            >>> double = mlrt.function(lambda x: x * 2)
+            >>> double.program(mlrt.TensorSpec(("n",), "int64")).run_sync([1, 2])
+            {'output_0': array([2, 4])}
         """
         knows_its_arguments = self._signatures or self._cache.latest(self._instance_id)
         if examples or named or not knows_its_arguments:
@@ -303,7 +314,7 @@ class Function(Runnable, Generic[_Params, _Result]):
     def inputs(self) -> dict[str, TensorSpec]:
         """The spec of each input, by name, as for `Program.inputs`.
 
-        Arguments that are constants are left out. Nothing is traced.
+        Arguments that are constants of the trace, such as ints, are left out.
         """
         _, arguments = self._default_calls()[0]
         input_types = arguments.input_types(self._traced)
@@ -415,7 +426,10 @@ class Function(Runnable, Generic[_Params, _Result]):
         return as_program(self).text()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the program that `mlrt.export` makes of the function, as `Program.save` does.
+        """Write the function to a file that `mlrt.load` reads, as `Program.save` does.
+
+        The program is that of `program()`. So without `signatures`, it takes only the dtypes and
+        shapes of the most recently used trace, and keeps that call's ints and strings as constants.
 
         Args:
             path: The file to write.
@@ -697,7 +711,12 @@ def function(
 ) -> Any:
     """Decorate a NumPy function or method, so that it is traced and compiled when it is called.
 
-    docs/tracing.md says what the function may do. Type checkers still see its signature.
+    Tracing runs the function on placeholders for its arrays, and records what it computes. So its
+    Python code, such as `print`, runs while it is traced and not at each call, and it branches on
+    an array's values with `mlrt.cond`. docs/tracing.md has the rules.
+
+    Arrays and floats among the arguments are inputs. Without `signatures`, ints, bools and strings
+    are constants, so each new value is traced again, and a list is a container, not an array.
 
     Args:
         python: The function. Leave it out to get a decorator with the other options.

@@ -48,7 +48,7 @@ def from_torch(module: Any, /, *examples: Any, dynamic_shapes: Any = None) -> Pr
         A program whose inputs and outputs are named by their paths, as from `mlrt.trace`.
 
     Raises:
-        InputError: `module` is not a module, or the examples do not fit its parameters.
+        InputError: `module` is scripted or is not a module, or the examples do not fit it.
         ProgramError: PyTorch is not installed or cannot export the module, the module changes its
             own state, or mlrt lacks one of its operators.
 

@@ -98,8 +98,7 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
         The promise and its future.
 
     Raises:
-        InputError: Outside traced code, `spec` is not a `TensorSpec`.
-        TraceError: In traced code, the same.
+        InputError: `spec` is not a `TensorSpec`. In traced code this is a `TraceError`.
 
     Example:
         >>> promise, future = mlrt.promise()
@@ -121,8 +120,12 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
 def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
     """Start a function as a stream that runs concurrently with its caller.
 
-    The stream ends before the function, branch or loop body that started it does. Outside a trace,
-    the function runs at once; or on a thread of its own, while some promise is unset.
+    Independent steps of traced code overlap without this. Use it for work that has to wait for a
+    promise, or that you want in a stream of its own. The function, branch or loop body that starts
+    a stream waits for it before ending.
+
+    Outside a trace the function runs at once, unless some promise is unset. It might then have to
+    wait, so it runs on a thread of its own.
 
     Args:
         function: The function to run. Its result may nest.
@@ -132,7 +135,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
         A future of `function(*operands)`. Await it, or call its `result()`.
 
     Raises:
-        Exception: Outside a trace, what the function raises.
+        Exception: Outside a trace, whatever the function raises if it runs at once.
 
     Example:
         >>> @mlrt.function

@@ -81,11 +81,14 @@ class _TracedReplica:
 
 
 class Replicas:
-    """A number of copies of a computation, which run at once on the workers of one runtime.
+    """Data parallelism: copies of one function that run at once, each on its part of the data.
 
-    Its methods work in traced code and outside it. Wherever one takes a tensor, tensors may be
-    nested in tuples, lists, dicts and dataclasses. Where a method is said to raise `InputError`, in
-    traced code it raises `TraceError`.
+    `split` divides the data, `run` runs the function, and `unpack` gives each replica's result.
+    Inside the function, the replicas combine values with `all_reduce` and `all_gather`.
+
+    The methods work in traced code and outside it. Wherever one takes a tensor, tensors may be
+    nested in tuples, lists, dicts and dataclasses. In traced code they raise `TraceError` in place
+    of `InputError`.
 
     Args:
         count: The number of replicas, from 1 to 256.
@@ -93,7 +96,8 @@ class Replicas:
             wherever their program does.
 
     Raises:
-        InputError: `count` is out of range, or `devices` are not that many that exist.
+        InputError: `count` is out of range, a device is unknown, or there is not one device for
+            each replica.
 
     Example:
         >>> replicas = mlrt.Replicas(2)
@@ -236,7 +240,7 @@ class Replicas:
         return merge_replicas(trees, error_verb="returns")
 
     def index(self) -> int:
-        """Tell the function that `run` runs which replica it is in.
+        """Return the number of the current replica, inside the function given to `run`.
 
         Returns:
             A Python integer, from 0.

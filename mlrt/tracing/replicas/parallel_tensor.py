@@ -26,7 +26,8 @@ def usage_error(problem: str) -> Error:
 class ParallelTensor:
     """A tensor with one component for each replica. `Replicas` makes them, and computes on them.
 
-    It is a dataclass, so it can be an argument, a result, or part of the state of a loop.
+    It has no arithmetic: pass it to `Replicas.run`, or take it apart with `Replicas.unpack`. It can
+    be an argument or a result of a traced function, or part of the state of a loop.
 
     Attributes:
         components: The array or number of each replica, in order.
