@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -52,20 +52,29 @@ def warm_up(entries: Sequence[Entry], question: Question) -> None:
     """Make the plans for calls of the first of `entries` that fits, up to the question's shapes."""
     entry, model, inputs, assumed, scenario = subject_of(entries, question)
     calls, errors = [(inputs, scenario)], []
-    if not question.inputs and not entry.is_placed:  # XLA compiles for each shape.
+    covers_smaller_sizes = not question.inputs and not entry.is_placed  # XLA compiles each shape.
+    if covers_smaller_sizes:
         combinations = itertools.product(
             _calls_up_to(entry, inputs, assumed), _results_up_to(scenario)
         )
         calls = list(itertools.islice(combinations, _MAX_CALLS))
+    lengths = shape_families.one_size_of_each_bucket(_MAX_ASSUMED_LENGTH)
+    has_open_sizes = bool(scenario.results)
     for call in calls:
         try:
-            _plan_call(entry, model, *call, question.workers)
+            has_open_sizes |= _plan_call(entry, model, *call, question.workers, lengths)
         except InputError as error:  # A program need not accept sizes that the user did not give.
             errors.append(error)
             if not assumed and call is calls[0]:
                 raise
     if len(errors) == len(calls):
         raise input_shapes.with_hint(errors[-1], assumed) from None
+    # A query of one word has too few tokens for any bucket.
+    for length in shape_families.SHORT_ROWS if covers_smaller_sizes else ():
+        smallest, _ = calls[-1]
+        if (short := _with_short_ids(entry, smallest, length)) or has_open_sizes:
+            with contextlib.suppress(InputError):
+                _plan_call(entry, model, short or smallest, Scenario(), question.workers, [length])
 
 
 def _calls_up_to(
@@ -128,21 +137,40 @@ def _results_up_to(scenario: Scenario) -> Iterator[Scenario]:
         yield Scenario(results={op: [[resized(x, size_of) for x in run]] for op, (run,) in results})
 
 
+def _with_short_ids(
+    entry: Entry, inputs: Sequence[AbstractValue], length: int
+) -> list[AbstractValue] | None:
+    """Return `inputs` with each open last axis of integers cut to `length`, if any can be.
+
+    Those axes have to be equal, as for ids and their mask. In a decoder's step they are not.
+    """
+    call, sizes = list(inputs), set()
+    for position, port in enumerate(entry.signature.params):
+        is_ids = isinstance(port.type, TensorType) and port.type.dtype.kind in "iub"
+        if is_ids and (declared := types.shape_of(port.type)) and not isinstance(declared[-1], int):
+            sizes.add(types.shape_of(call[position].type)[-1])
+            call[position] = with_size(call[position], len(declared) - 1, length)
+    return call if len(sizes) == 1 and cast(int, sizes.pop()) > length else None
+
+
 def _plan_call(
     entry: Entry,
     model: PlanModel,
     inputs: Sequence[AbstractValue],
     scenario: Scenario,
     workers: int,
-) -> None:
+    lengths: Sequence[int],
+) -> bool:
+    """Plan a call, with each of `lengths` for what only its data can tell. Say if it had any."""
     machine = Machine.current()
-    for length in shape_families.one_size_of_each_bucket(_MAX_ASSUMED_LENGTH):
+    for length in lengths:
         simulation = Simulation(machine.overheads, workers, True)
         interpreter = _Compiler(model, machine, scenario, simulation, 0)
         interpreter.entry, interpreter.assumed_length = entry, length
         simulation.run(_as_stream(interpreter.function(entry.name, list(inputs))))
         if not interpreter.has_assumed_length:
-            return
+            return False
+    return True
 
 
 def _as_stream(frame: Frame) -> Frame:

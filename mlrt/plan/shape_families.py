@@ -30,6 +30,7 @@ _FIRST_BUCKET_END = 16
 _BUCKET_GROWTH = 8
 _MIN_SYMBOLIC_SIZE = 2  # 0 and 1 change what broadcasting means.
 _MIN_SYMBOLIC_ROW = 4  # Shorter rows, such as coordinates or colours, are vectorised another way.
+SHORT_ROWS = range(1, _MIN_SYMBOLIC_ROW)  # Each of these lengths has a plan of its own.
 
 
 class _Bucket(NamedTuple):

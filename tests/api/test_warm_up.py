@@ -59,6 +59,27 @@ def test_no_smaller_size_is_planned_afterwards(function, templates, region_runs)
     assert len(region_runs) >= 8 and not templates
 
 
+@pytest.mark.parametrize("shapes", [(), {"length": 40}])
+@pytest.mark.parametrize("has_tokenizer", [False, True])
+def test_a_query_of_a_few_tokens_is_not_planned_afterwards(has_tokenizer, shapes, templates):
+    ids = mlrt.TensorSpec((1, "length"), "int64")
+    tokenize = mlrt.kernel("test.tokenize", results=[ids])(lambda count: np.arange(count)[None])
+
+    def embed(ids):
+        return layers(mlrt.nn.embedding(ids, W))
+
+    if has_tokenizer:
+        program = mlrt.trace(lambda count: embed(tokenize(count)), I64)
+    else:
+        program = mlrt.trace(embed, ids)
+    program.warm_up(shapes)
+    templates.clear()
+    for count in (1, 2, 3, 4, 40):
+        outputs = program(count if has_tokenizer else tokenize(count))
+        assert_same(list(outputs.values()), [embed(tokenize(count))], 1e-2)
+    assert not templates
+
+
 def test_no_kernel_runs_and_no_variable_changes(templates):
     calls, total = [], mlrt.Variable(floats(96))
     log = mlrt.kernel("test.log", results=[ROWS])(lambda x: calls.append(x) or x)
