@@ -17,7 +17,8 @@ from mlrt.errors import InputError, escape_controls
 from mlrt.ir import dim_labels
 from mlrt.ir.graph import Value
 from mlrt.tracing.errors import trace_error
-from mlrt.tracing.function import MAX_TRACES, Function, signatures_of
+from mlrt.tracing.function import MAX_TRACES
+from mlrt.tracing.polymorphic_function import Function, signatures_of
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar

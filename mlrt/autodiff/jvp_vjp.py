@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mlrt.api.program import Program
+from mlrt.api.program import Program, module_of
 from mlrt.autodiff import boundary
 from mlrt.autodiff.activity import ActivityAnalysis
 from mlrt.autodiff.dependency_nodes import Node, cotangent_type
@@ -20,8 +20,8 @@ from mlrt.autodiff.scope_emitter import ScopeEmitter
 from mlrt.errors import InputError
 from mlrt.ir.graph import output_name
 from mlrt.tracing.errors import trace_error, user_location
-from mlrt.tracing.function import compiled_module
 from mlrt.tracing.function import function as compile_function
+from mlrt.tracing.polymorphic_function import selector_of
 from mlrt.tracing.scope import ACTIVE, call_unobserved, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.user_functions import invoke
@@ -142,7 +142,8 @@ def _vjp_outside_trace(
     """Compile the primal function and its pullback as one module, and run the former."""
     forward = compile_function(functools.partial(_trace_with_pullback, function, has_aux))
     result, aux, is_inexact, residuals = forward(*primals)
-    backward = Program(compiled_module(forward, primals))[_PULLBACK_NAME]
+    compiled, _ = selector_of(forward).for_call(primals, {})
+    backward = Program(module_of(compiled.program))[_PULLBACK_NAME]
     result_leaves, result_structure = pytrees.flatten(result)
     primal_leaves, primal_structure = pytrees.flatten(tuple(primals))
 

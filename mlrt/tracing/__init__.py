@@ -2,13 +2,15 @@
 
 The way from a user's function to a program:
 
-    function        the public API: `mlrt.trace`, `@mlrt.function` and `mlrt.export`
-    trace_cache     finds the compiled trace for a call's arguments
-    guards          checks that a cached trace's captured state (`captured_state`) is unchanged
-    arguments       decides which arguments become inputs of the program
-    record          runs the function, and turns what it did into a module
-    scope           holds the IR function that is being recorded
-    side_effects    rejects what would happen only while tracing (with the help of `observation`)
+    function              `mlrt.trace`, `@mlrt.function` and `mlrt.export`
+    polymorphic_function  `mlrt.Function`, which the decorator gives
+    trace_selection       chooses the trace for a call, by its arguments or by `signatures`
+    trace_cache           keeps the compiled traces
+    guards                checks that a cached trace's `captured_state` is unchanged
+    arguments             decides which arguments become inputs of the program
+    record                runs the function, and turns what it did into a module
+    scope                 holds the IR function that is being recorded
+    side_effects          rejects what would happen only while tracing (helped by `observation`)
 
 Traced code reaches the recorder through `dispatch` (NumPy), `calls` (programs, users' kernels and
 variables), `control_flow`, `streams`, `traced_list`, `batching` and `replicas`.

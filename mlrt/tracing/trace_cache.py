@@ -38,6 +38,7 @@ Key: TypeAlias = tuple[Any, ...]
 
 FLOATS = (float, complex)
 _NUMERIC_DTYPES = frozenset(dtypes.NAMES) - {dtypes.STRING}
+_MAX_MEMO_SIZE = 256  # Bounds the tables by which a `Function` remembers kinds of arguments.
 _log = logging.getLogger("mlrt")
 _ticks = itertools.count()  # A logical clock, for finding the least recently used trace.
 
@@ -150,6 +151,13 @@ def _make_guard(trace: Trace, function: Callable[..., Any], arguments: Arguments
         )
     write_only = {key for key in before.changes() if not before.is_read(key.name)}
     return Guard(after, trace.snapshot_sources(), write_only)
+
+
+def memoize(memo: dict[Key, Any], key: Key, value: Any) -> None:
+    """Store `value` in `memo`, which is first emptied if it is full."""
+    if len(memo) >= _MAX_MEMO_SIZE:
+        memo.clear()
+    memo[key] = value
 
 
 def name_of(function: Callable[..., Any]) -> str:

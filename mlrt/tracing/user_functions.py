@@ -63,6 +63,12 @@ def invoke_inner(body: Callable[..., Any], /, *operands: Any) -> Any:
         return invoke(body, *operands)
 
 
+def invoke_trip(function: Callable[..., Any], state: Any) -> Any:
+    """Call a loop's body or condition, which may change only the new containers of `state`."""
+    with forbid_side_effects(function):
+        return invoke(function, state)
+
+
 def lift(leaf: Any) -> Any:
     """A tracer for an array, a number, a variable or a `TensorList`.
 

@@ -7,7 +7,7 @@ import pytest
 
 import mlrt
 from mlrt.text.printer import print_module
-from mlrt.tracing.loop_types import LoopTypes
+from mlrt.tracing.control_flow.loop_types import LoopTypes
 from mlrt.tracing.record import record
 from tests.tracing.common import assert_alike
 
