@@ -482,7 +482,7 @@ def resolve(
 ) -> Resolution:
     """Find the compiled programs behind a `Program` or a `Function`, or raise `InputError`.
 
-    `mlrt.tracing.function`, which is a higher layer, registers the case of a `Function`.
+    `mlrt.tracing`, which is a higher layer, registers the case of a `Function`.
     """
     if not isinstance(runnable, Program):
         raise not_runnable_error(runnable)
