@@ -1,7 +1,6 @@
 """The abstract interpreter's rules for `while`, `map_fn` and `async_while`.
 
-A long loop is sampled. Each trip that is simulated has a *weight*: the number of real trips that
-it stands for, by which all its times are multiplied. The rules for the two concurrent loops have
+A long loop is sampled, as `loop_sampling` describes. The rules for the two concurrent loops have
 the same structure as their implementations in `mlrt.execution.parallel_loops`.
 """
 
@@ -14,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from mlrt.costmodel.abstract_interpreter import AbstractInterpreter
-from mlrt.costmodel.abstract_values import MAX_LIST_ITEMS, UNKNOWN, AbstractValue, Buffer, size_of
-from mlrt.costmodel.scenario import LOOPS
+from mlrt.costmodel.abstract_values import UNKNOWN, AbstractValue
+from mlrt.costmodel.loop_sampling import WhileSampler, pad_list, sampled_trip
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
-from mlrt.ir import control
 from mlrt.ir.effects import iterations_in_flight
 from mlrt.ir.graph import Op
-from mlrt_ops.core import types
 from mlrt_ops.core.attributes import Attributes
 from mlrt_ops.core.types import TensorList
 from mlrt_scheduler.policy import BACK_EDGE
@@ -29,14 +26,8 @@ from mlrt_scheduler.policy import BACK_EDGE
 _GUESSED_TRIPS = 10  # For a loop whose trip count depends on unknown data.
 _MAX_COUNTED_OPS = 100_000  # So many ops are really run to count trips. The rest is extrapolated.
 _COUNTED_TRIPS_PER_STEP = 10  # Counting a trip is cheaper than a step of the interpreter.
-_UNSAMPLED_TRIPS = 12  # A `while` is simulated exactly for so many trips, before sampling starts.
-_MIN_SAMPLES = 12  # Enough for a `while` whose trips all cost the same.
-_MAX_SAMPLES = 512  # For a `while` whose trips may differ in cost.
 _CONCURRENT_SAMPLES = 128  # For a concurrent loop, unless its limit calls for more.
 _SAMPLES_PER_STREAM = 4  # So that a concurrent loop's start and end do not dominate its samples.
-# Modulo 1, the multiples of this spread evenly and fall in step with no period.
-_GOLDEN_RATIO_FRACTION = (5**0.5 - 1) / 2
-_MAX_PADDING_BYTES = 1 << 48  # Of the list that stands for the results of a sampled loop.
 
 
 def while_loop(
@@ -54,7 +45,7 @@ def while_loop(
     trips = None  # Until it is known, the loop follows its condition trip by trip.
     if counted is not None or _has_given_trips(interpreter, op):
         trips = _decide_trips(interpreter, op, counted)
-    sampler = _WhileSampler(interpreter, op, body, carried)
+    sampler = WhileSampler(interpreter, op, body, carried)
     while True:
         if trips is None:
             trips = _trips_from_condition(interpreter, op, condition, sampler.simulated)
@@ -73,120 +64,6 @@ def expected_trips(interpreter: AbstractInterpreter, op: Op, operands: Sequence[
     if counted:
         counted = _count_trips(interpreter, op.attributes["body"].name, carried)
     return _decide_trips(interpreter, op, counted)
-
-
-class _WhileSampler:
-    """Chooses which trips of one `while` to simulate, and extrapolates its carried values.
-
-    Attributes:
-        simulated: How many trips have been simulated.
-        covered: How many real trips the simulated ones represent.
-        weight: The weight of the next trip. It is 1 until sampling starts, and then constant.
-    """
-
-    def __init__(
-        self, interpreter: AbstractInterpreter, op: Op, body: str, carried: Sequence[AbstractValue]
-    ) -> None:
-        self.simulated, self.covered, self.weight = 0, 0.0, 1.0
-        self._interpreter, self._op = interpreter, op
-        self._trips_may_differ = _has_control_flow(interpreter, body)
-        self._initial_steps_left = interpreter.steps_left
-        self._initial_lengths = list(map(_list_length, carried))
-        self._previous_types: list[types.Type] = []  # Of the values carried into the last trip.
-        # The `_small_data` of the last three exact states, from which counters are extrapolated.
-        self._history = deque([_small_data(carried)], maxlen=3)
-        self._samples_taken = 0
-
-    def before_trip(self, carried: list[AbstractValue], trips: int | None) -> list[AbstractValue]:
-        """Set `weight` for the next simulated trip, and return the values to carry into it."""
-        if trips is not None and self.weight == 1 and self.simulated:
-            self.weight = self._choose_weight(carried, trips - self.covered)
-        if self.weight > 1 and len(self._history) == self._history.maxlen:
-            trips_ahead = _sampled_trip(self._samples_taken, self.weight)
-            self._samples_taken += 1
-            carried = [
-                _extrapolate(value, history, trips_ahead)
-                for value, *history in zip(carried, *self._history, strict=True)
-            ]
-            if self._trips_may_differ:
-                note = "is sampled, so its rare trips may be missed"
-                self._interpreter.assume(self._op, note, guess=False)
-        self._previous_types = _types_without_names(carried)
-        return carried
-
-    def after_trip(self, carried: Sequence[AbstractValue]) -> None:
-        self.simulated += 1
-        self.covered += self.weight
-        if self.weight == 1:
-            self._history.append(_small_data(carried))
-
-    def results(self, carried: list[AbstractValue]) -> list[AbstractValue]:
-        """Return the loop's results, given what the last simulated trip carried out.
-
-        After sampling, elements are unknown, and lists grow as they would have in all the trips.
-        """
-        if self.weight == 1:
-            return carried
-        results = []
-        for value, initial_length in zip(carried, self._initial_lengths, strict=True):
-            growth = (_list_length(value) - initial_length) * self.covered / self.simulated
-            length = round(initial_length + growth)
-            results.append(_pad_list(self._interpreter, value.without_elements(), length))
-        return results
-
-    def _choose_weight(self, carried: Sequence[AbstractValue], remaining_trips: float) -> float:
-        """Return the weight for the remaining trips, or 1 to go on simulating each of them.
-
-        While the carried shapes change, the loop is followed exactly for as long as steps are left.
-        """
-        steps_left = self._interpreter.steps_left
-        if steps_left < 0:
-            return remaining_trips
-        if (
-            self.simulated < _UNSAMPLED_TRIPS
-            or _types_without_names(carried) != self._previous_types
-        ):
-            return 1
-        samples = _MIN_SAMPLES
-        if self._trips_may_differ:  # Spend up to half of the steps that are left.
-            steps_spent = max(1, self._initial_steps_left - steps_left)
-            affordable = steps_left // 2 * self.simulated // steps_spent
-            samples = max(_MIN_SAMPLES, min(_MAX_SAMPLES, affordable))
-        return max(1, remaining_trips / samples)
-
-
-def _has_control_flow(interpreter: AbstractInterpreter, body: str) -> bool:
-    """Whether the function `body`, or any that it calls, has a branch or a loop."""
-    definitions = (control.COND, control.CASE, *LOOPS)
-    functions = interpreter.model.reachable(body)
-    return any(op.definition in definitions for function in functions for op in function.ops)
-
-
-def _types_without_names(values: Sequence[AbstractValue]) -> list[types.Type]:
-    return [types.erase_dim_names(value.type) for value in values]
-
-
-def _small_data(values: Sequence[AbstractValue]) -> list[Any]:
-    """Return each value's `data`, or None where it is too large to be worth extrapolating."""
-    return [x.data if size_of(x.type) <= types.MAX_KNOWN_VALUES else None for x in values]
-
-
-def _extrapolate(value: AbstractValue, history: Sequence[Any], trips_ahead: int) -> AbstractValue:
-    """Return a carried value as it is `trips_ahead` trips after the last of three in `history`.
-
-    A constant is kept, and a counter with a fixed step is advanced. Other elements become unknown.
-    """
-    if not all(isinstance(data, np.ndarray) for data in history):
-        return value
-    first, second, third = history
-    if np.array_equal(first, second) and np.array_equal(second, third):
-        return value
-    is_number = third.dtype.kind in "iuf" and first.size == second.size == third.size == 1
-    with np.errstate(all="ignore"):
-        if is_number and np.isclose(step := third - second, second - first):
-            counter = np.asarray(third + step * float(trips_ahead)).astype(third.dtype)
-            return AbstractValue.of(counter, value.memory)
-    return value.without_elements()
 
 
 def map_fn(
@@ -209,7 +86,7 @@ def map_fn(
     def run_trips() -> Frame:
         for sample in unclaimed:
             weight = trips / samples
-            index = AbstractValue.of(np.int64(_sampled_trip(sample, weight)))
+            index = AbstractValue.of(np.int64(sampled_trip(sample, samples, weight)))
             arguments = [*carried.next_trip(), index]
             frame = interpreter.function(body, arguments + invariants)
             rows.append((yield from _weighted_trip(interpreter, weight, frame)))
@@ -222,7 +99,7 @@ def map_fn(
     for column in range(len(op.results) - carried_count):
         items = TensorList([row[column].without_elements().data_or_placeholder() for row in rows])
         gathered = AbstractValue.of(items, [row[column].memory for row in rows])
-        results.append(_pad_list(interpreter, gathered, trips))
+        results.append(pad_list(interpreter, gathered, trips))
     return results
 
 
@@ -362,14 +239,6 @@ def _is_finished(covered: float, trips: int | None) -> bool:
     return trips is not None and covered > trips - 0.5
 
 
-def _sampled_trip(sample: int, weight: float) -> int:
-    """Return the index of the trip that stands for the `sample`th stretch of `weight` trips.
-
-    Its offset within the stretch varies, so that periodic behaviour is sampled fairly.
-    """
-    return int((sample + sample * _GOLDEN_RATIO_FRACTION % 1) * weight)
-
-
 def _weighted_trip(interpreter: AbstractInterpreter, weight: float, body: Frame) -> Frame:
     """Run one trip with its times multiplied by `weight`, and return the body's results."""
     stream = interpreter.simulation.stream
@@ -379,22 +248,3 @@ def _weighted_trip(interpreter: AbstractInterpreter, weight: float, body: Frame)
     stream.scale = outer_scale
     yield BACK_EDGE
     return results
-
-
-def _list_length(value: AbstractValue) -> int:
-    return len(value.data) if isinstance(value.data, TensorList) else 0
-
-
-def _pad_list(interpreter: AbstractInterpreter, value: AbstractValue, length: int) -> AbstractValue:
-    """Extend a list to `length` with copies of its last item, for the trips not simulated.
-
-    Their memory is logged as one allocation. Any value but a shorter, non-empty list is unchanged.
-    """
-    if not isinstance(value.data, TensorList) or not 0 < len(value.data) < length:
-        return value
-    items, missing = value.data.items(), length - len(value.data)
-    padding_bytes = min(missing * items[-1].nbytes, _MAX_PADDING_BYTES)
-    padding = AbstractValue(types.TensorType(np.dtype("u1"), (padding_bytes,)), memory=Buffer())
-    interpreter.log_allocation(padding)
-    padded = TensorList(items + items[-1:] * min(missing, MAX_LIST_ITEMS))
-    return AbstractValue(value.type, padded, [value.memory, padding.memory])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
 
@@ -27,10 +28,13 @@ class Prediction:
     """The outcome of one simulated call, which took `ns`."""
 
     interpreter: AbstractInterpreter
-    history: History
+    events: Sequence[Any]  # Its log.
     chain: Chain  # The critical path.
     ns: float
     is_inline: bool = False
+
+    def history(self) -> History:
+        return History(self.events, 0, round(self.ns))
 
 
 @attrs.frozen
@@ -104,8 +108,8 @@ class Predictor:
                 escape_controls(f"@{name} would deadlock; run it for a report of the cycle")
             )
         interpreter.outputs = outputs
-        history = History(simulation.events.copy(), 0, round(simulation.now))
-        return Prediction(interpreter, history, stream.chain, simulation.now, is_inline)
+        events = simulation.events.copy()
+        return Prediction(interpreter, events, stream.chain, simulation.now, is_inline)
 
     def _copy_ns(self, output: AbstractValue) -> float:
         """Return the time to copy `output` for the caller, or 0 if it is returned as it is."""

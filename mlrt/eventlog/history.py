@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -75,7 +76,7 @@ class Replayer:
 
     def __init__(self) -> None:
         self._hosts: dict[HostMonitor, HostHistory] = {}
-        self._batches: dict[Recording, tuple[History, list[Span]]] = {}
+        self._batches: dict[Recording, History] = {}
 
     def history(self, log: Recording) -> History:
         events, host = log.events.copy(), None
@@ -88,11 +89,10 @@ class Replayer:
             ended = max((event[1] for event in events if type(event) is tuple), default=log.began)
         return History(events, log.began, ended, log.owner, host, self)
 
-    def batch(self, log: Recording) -> tuple[History, list[Span]]:
-        """Return the history of a batch, and its critical path."""
+    def batch(self, log: Recording) -> History:
+        """Return the history of a batch, which each of its members asks for."""
         if log not in self._batches:
-            history = self.history(log)
-            self._batches[log] = history, history.timeline.critical_path()
+            self._batches[log] = self.history(log)
         return self._batches[log]
 
 
@@ -159,6 +159,10 @@ class History:
         changes = sorted(self._memory_changes)
         levels = itertools.accumulate(change for _, change in changes)
         self.memory = [(time, level) for (time, _), level in zip(changes, levels, strict=True)]
+
+    @functools.cached_property
+    def critical_path(self) -> list[Span]:
+        return self.timeline.critical_path()
 
     @property
     def peak_bytes(self) -> int:
@@ -287,7 +291,8 @@ class History:
             self.batches.append(wait := queued.wait)
             if wait.log is None:
                 continue
-            batch, path = replayer.batch(wait.log)
+            batch = replayer.batch(wait.log)
+            path = batch.critical_path
             if queued.offer is None:
                 self._merge(batch, queued.lane)
             else:

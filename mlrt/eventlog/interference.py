@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import TypeVar
 
 import attrs
@@ -131,7 +131,7 @@ class _Losses:
             self.off_cpu[id(span)] += ns
         # Without its helpers a plan is slower throughout. They would not have sped up the rest of
         # the interval, so the kernels lose only their share.
-        kernels = [span for span in spans if span.op_id and room(span) > 0]
+        kernels = [span for span in spans if lost.by_helpers and span.op_id and room(span) > 0]
         running = max(1, lost.end - lost.start - lost.off_cpu - lost.asleep)
         by_helpers = lost.by_helpers * min(running, sum(map(room, kernels))) // running
         for span, ns in _share_out(by_helpers, 0, kernels, room):
@@ -166,8 +166,9 @@ def _share_out(
     if total <= 0:
         return
     chosen, chosen_ns = [], 0
-    for span in sorted(spans, key=room, reverse=True):
-        if (ns := room(span)) <= 0 or (chosen_ns >= total and 2 * ns < stretch):
+    rooms = zip(spans, map(room, spans), strict=True)
+    for span, ns in sorted(rooms, key=itemgetter(1), reverse=True):
+        if ns <= 0 or (chosen_ns >= total and 2 * ns < stretch):
             break
         chosen.append((span, ns))
         chosen_ns += ns

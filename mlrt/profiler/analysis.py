@@ -25,6 +25,7 @@ from mlrt.runtime.call_log import CallLog
 from mlrt.runtime.entry import Entry
 from mlrt_ops.core.kernel import Kernel
 from mlrt_ops.core.types import ListType, OptionalType, TensorType
+from mlrt_ops.host.garbage import collector_paused
 from mlrt_scheduler import timeline
 
 _EVENTS_THAT_CAUSE_COLLECTIONS = 20_000  # With fewer, a full collection is seldom due to them.
@@ -47,9 +48,8 @@ def analyse_calls(calls: Sequence[CallLog]) -> list[records.Subject]:
         groups[call.entry, call.workers].append(call)
     machine, replayer, overlapping = Machine.current(), Replayer(), set(_overlapping(calls))
     ordered = sorted(groups.values(), key=lambda group: -sum(call.wall_ns for call in group))
-    return [
-        _subject(group, machine, replayer, not overlapping.isdisjoint(group)) for group in ordered
-    ]
+    with collector_paused:  # Collections among a long call's spans would double the time.
+        return [_subject(x, machine, replayer, not overlapping.isdisjoint(x)) for x in ordered]
 
 
 def _percentiles(times: Sequence[int]) -> records.Percentiles:
@@ -259,7 +259,7 @@ def _call_record(call: CallLog, history: History, kernel_indices: dict[OpId, int
         inputs=_input_types(call),
         streams=streams or [records.Stream(call.entry.name, None)],
         spans=span_records([span for lane in lanes for span in lane.spans]),
-        path=span_records(history.timeline.critical_path()),
+        path=span_records(history.critical_path),
         handoffs=handoffs,
         memory=[(relative(time), live_bytes) for time, live_bytes in memory],
         unrecorded=history.unrecorded,

@@ -153,7 +153,7 @@ def _critical_path_ns(chain: Chain) -> Counter[OpId]:
 
 
 def _summarize(prediction: Prediction) -> dict[str, Any]:
-    interpreter, history = prediction.interpreter, prediction.history
+    interpreter, history = prediction.interpreter, prediction.history()
     critical_ns, path_ns = _critical_path_ns(prediction.chain), prediction.chain.ns
     by_cost = sorted(interpreter.totals.items(), key=lambda pair: -pair[1].work_ns)
     work_ns, waiting_ns = (
@@ -168,7 +168,7 @@ def _summarize(prediction: Prediction) -> dict[str, Any]:
         "parallelism": (work_ns + waiting_ns) / path_ns if path_ns else 1.0,
         "peak_bytes": history.peak_bytes,
         "constant_bytes": interpreter.model.constant_bytes,
-        "split": time_breakdown(history.timeline.critical_path()),
+        "split": time_breakdown(history.critical_path),
         "kernels": [
             {
                 "name": op_id.name,

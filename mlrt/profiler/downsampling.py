@@ -9,7 +9,7 @@ from typing import Any
 from mlrt_scheduler.timeline import Span
 
 MAX_POINTS = 50_000  # Timelines with at most this many spans, or memory changes, are kept whole.
-_BUCKETS = 2_000  # A longer timeline is cut into this many parts: about one for each pixel.
+_BUCKETS = 2_000  # A longer timeline is cut into up to this many parts: about one for each pixel.
 
 
 def merge_spans(spans: Sequence[Span], wall: int) -> Sequence[Span]:
@@ -19,10 +19,12 @@ def merge_spans(spans: Sequence[Span], wall: int) -> Sequence[Span]:
     """
     if len(spans) <= MAX_POINTS:
         return spans
+    # In a loop, each bucket may have every one of the kernels.
+    buckets = max(1, min(_BUCKETS, MAX_POINTS // len({span.op_id for span in spans})))
     runs: list[tuple[int, Counter[tuple[int, Any, Any, str]]]] = []  # Starts, and times by kind.
     previous_end = previous_bucket = -1
     for span in spans:
-        bucket = span.start * _BUCKETS // wall
+        bucket = span.start * buckets // wall
         if span.start != previous_end or bucket != previous_bucket:
             runs.append((span.start, Counter()))
         previous_end, previous_bucket = span.end, bucket

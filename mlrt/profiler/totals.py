@@ -39,7 +39,7 @@ class TotalsBuilder:
         self._patching = self._computed_positions = self._positions = 0
 
     def add(self, history: History, shapes: CallShapes, wall: int) -> None:
-        path = history.timeline.critical_path()
+        path = history.critical_path
         parts: Counter[str] = Counter()
         for span in path:
             parts[records.part_of(span.state)] += (ns := span.end - span.start)

@@ -5,7 +5,9 @@ import pytest
 from pytest import approx
 
 import mlrt
+from mlrt.costmodel import loop_sampling
 from mlrt.costmodel.abstract_control import RULES
+from mlrt.costmodel.step_features import PlanModel
 from mlrt.ir import control
 from tests import random_programs
 from tests.helpers import floats, program
@@ -296,6 +298,50 @@ def test_a_sampled_loop_follows_its_counter(is_slow, share):
     )
     assert mlrt.cost(compiled, workers=1).predicted_s == approx(20 * share, rel=0.25)
     assert any("sampled" in what for what in assumptions(compiled))
+
+
+def growing_loop(keep=slice(None)):
+    """A loop that multiplies all its rows by weights, and then appends one, as a decoder does."""
+    weights = floats(256, 256)
+
+    def step(state):
+        row = np.tanh(state[1] @ weights).mean(0, keepdims=True)
+        return state[0] + 1, np.concatenate([state[1], row])[keep]
+
+    def generate(x, n):
+        return np.sort(mlrt.while_loop(lambda state: state[0] < n, step, (n * 0, x))[1])
+
+    return mlrt.trace(generate, MATRIX, np.int64(0))
+
+
+def flops_and_sorted_bytes(compiled, trips):
+    summary = cost_summary(compiled, shapes={"rows": 5}, inputs={"n": trips})
+    kernels = {kernel["name"]: kernel for kernel in summary["kernels"]}
+    assert summary["peak_bytes"] >= kernels["np.sort"]["bytes"]  # Its operand and its result.
+    return kernels["np.matmul"]["flops"], kernels["np.sort"]["bytes"]
+
+
+@pytest.mark.parametrize("trips", [3, 40, 5000])
+def test_a_growing_cache_is_extrapolated_from_a_few_trips(monkeypatch, trips):
+    monkeypatch.setattr(loop_sampling, "_GROWING_STEPS", 20)
+    lower, shapes = PlanModel.lower, set()
+
+    def note_shapes(model, region, layouts, *others):
+        shapes.update(shape for _, shape, _ in layouts if len(shape) == 2)
+        return lower(model, region, layouts, *others)
+
+    monkeypatch.setattr(PlanModel, "lower", note_shapes)
+    flops, sorted_bytes = flops_and_sorted_bytes(growing_loop(), trips)
+    assert flops == approx(2 * 256 * 256 * sum(range(5, 5 + trips)), rel=0.03)
+    assert sorted_bytes == 2 * (5 + trips) * 256 * 4
+    assert 0 < len(shapes) < 15
+
+
+def test_a_sliding_window_is_not_extrapolated_once_it_is_seen_to_fill(monkeypatch):
+    monkeypatch.setattr(loop_sampling, "_GROWING_STEPS", 300)
+    flops, sorted_bytes = flops_and_sorted_bytes(growing_loop(slice(-200, None)), 2000)
+    assert flops == approx(2 * 256 * 256 * sum(min(200, n) for n in range(5, 2005)), rel=0.05)
+    assert sorted_bytes == 2 * 200 * 256 * 4
 
 
 def test_a_gather_is_not_taken_for_a_view():
