@@ -168,8 +168,12 @@ class View:
 
     @property
     def is_known(self) -> bool:
-        """Whether the elements follow from constants and sizes, and so are known before a run."""
-        return self.buffer.constant is not None and same(self.trip_stride, 0)
+        """Whether the elements follow from constants and sizes, and so are known before a run.
+
+        Those of a packed buffer are not: its `constant` is only what they will be made from.
+        """
+        buffer = self.buffer
+        return buffer.constant is not None and buffer.pack is None and same(self.trip_stride, 0)
 
     @property
     def is_constant(self) -> bool:
@@ -204,7 +208,7 @@ class View:
     def value(self) -> Array:
         """The elements of a known view. Unless it is constant, the array is symbolic."""
         base = self.buffer.constant
-        assert base is not None
+        assert base is not None and self.buffer.pack is None
         if is_symbolic(base) or self.has_symbolic_layout:
             layout = (self.offset, *self.shape, *self.strides)
             identity = base.key if is_symbolic(base) else id(base)  # type: ignore[attr-defined]

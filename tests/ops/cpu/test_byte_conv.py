@@ -91,3 +91,10 @@ def test_the_layer_before_writes_the_padded_input(threads, method):
     want = KERNELS["nn.conv_integer"].bind(operands, {"pads": (1, 1, 1, 1)})(*operands)
     (got,) = run_frame(assemble(commands, threads.size)).run(threads, [x])
     np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("filters", [1, 2, 3])
+@pytest.mark.parametrize("channels", [1, 8])
+def test_few_filters_with_a_zero_point_that_comes_at_run_time(threads, method, filters, channels):
+    x, w = random_bytes("u1", 2, channels, 9), random_bytes("i1", filters, channels, 3)
+    check(threads, x, w, np.array([7], "u1"), np.array(-2, "i1"), pads=[1, 1])
