@@ -5,13 +5,16 @@ LOWEST := .venv/lowest
 ARM := .venv/arm
 TORCH := .venv/torch
 SOURCES := mlrt ops scheduler
+# Some test dependencies have no wheels for free-threaded Python, so it gets a smaller set.
+VERSION := $(shell $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -VV)
+TEST := $(if $(findstring free-threading,$(VERSION)),test-free-threaded,test)
 
 .PHONY: demo test test-lowest test-arm test-torch lint benchmarks
 
 demo: .venv/has-mlrt
-	$(BIN)/python examples/promises.py
+	$(BIN)/python examples/retrieval_pipeline.py
 
-test: .venv/has-test
+test: .venv/has-$(TEST)
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
 # A part of the tests that reaches every dependency, at the lowest version that we declare.
@@ -46,10 +49,12 @@ lint: .venv/has-lint
 	$(BIN)/radon cc --min D $(SOURCES) > .venv/too-complex
 	! grep . .venv/too-complex
 
-benchmarks: .venv/has-test
+benchmarks: .venv/has-$(TEST)
 	$(BIN)/python -m benchmarks
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "mlrt needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/has-mlrt: pyproject.toml | $(BIN)/pip

@@ -8,5 +8,6 @@ from pathlib import Path
 project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"].values()
 for requirement in itertools.chain(project["dependencies"], *extras):
-    if floor := re.match(r"([\w-]+)(?:\[.*\])?>=([\d.]+)", requirement):
-        print(f"{floor[1]}=={floor[2]}")
+    if floor := re.match(r"([\w-]+)(?:\[.*\])?>=([\w.]+)(;.*)?", requirement):
+        name, version, marker = floor.groups("")
+        print(f"{name}=={version}{marker}")

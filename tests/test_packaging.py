@@ -2,15 +2,34 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
+
+import mlrt
 from mlrt import extras
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
+def packages_of(extra):
+    """The extra's requirements, with those of any other extra that it includes."""
+    for requirement in PROJECT["optional-dependencies"][extra]:
+        if included := re.fullmatch(r"mlrt\[(.*)\]", requirement):
+            for name in included[1].split(","):
+                yield from packages_of(name)
+        else:
+            yield requirement
+
+
 def test_advice_names_the_packages_of_each_extra():
-    declared = PROJECT["optional-dependencies"]
-    assert {extra: declared[extra] for extra in extras.REQUIREMENTS} == extras.REQUIREMENTS
+    assert {extra: list(packages_of(extra)) for extra in extras.REQUIREMENTS} == extras.REQUIREMENTS
+
+
+def test_a_missing_extra_is_an_import_error_that_names_its_packages():
+    extras.require("tflite", "reading", "numpy")
+    with pytest.raises(ImportError, match="^reading needs an extra: pip install 'tflite>=") as info:
+        extras.require("tflite", "reading", "numpy", "no_such_module")
+    assert isinstance(info.value, mlrt.Error)
 
 
 def test_nothing_says_to_install_mlrt_by_its_name():
