@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -38,5 +40,6 @@ def test_explain_latency(tmp_path, monkeypatch):
 
 
 def test_embedding_server(minilm):
+    pytest.importorskip("grpc")
     printed = run("embedding_server.py")
     assert "Octopuses" in printed and 'mlrt_batched_requests_total{model="minilm"} 7.0' in printed
