@@ -21,11 +21,11 @@ import types
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlrt.tracing.errors import is_installed
 from mlrt.values import dlpack
 from mlrt.values.pytrees import PLAIN
 from mlrt_ops.core.dtypes import Array
@@ -35,7 +35,6 @@ from mlrt_scheduler.frame_packages import MLRT_PACKAGES
 
 MAX_WATCHED = 20_000  # Bindings and containers. A guard checks each of them at every call.
 _ABSENT: Any = object()  # The value of a binding that is not set.
-_STDLIB_FOLDER = random.__file__.removesuffix("random.py")
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 _RANDOM_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _BOUND_METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
@@ -130,9 +129,7 @@ class CapturedState:
 
     def is_library_package(self, package: str) -> bool:
         """Whether a top-level package is mlrt or an installed library, and not the user's code."""
-        return package in MLRT_PACKAGES or (
-            package != self._user_package and _is_installed(package)
-        )
+        return package in MLRT_PACKAGES or (package != self._user_package and is_installed(package))
 
     def changes(self) -> dict[StateKey, tuple[list[Any], list[Any]]]:
         """The old and new items of each container that has changed since the walk.
@@ -269,16 +266,6 @@ def _package(definition: Any) -> str:
     """The top-level package of a module, a class or a function."""
     is_module = isinstance(definition, types.ModuleType)
     return str(definition.__name__ if is_module else definition.__module__).partition(".")[0]
-
-
-@functools.cache
-def _is_installed(package: str) -> bool:
-    """Whether an imported package is in the standard library, or was put there by an installer."""
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    is_stdlib = package in sys.stdlib_module_names and (not file or file.startswith(_STDLIB_FOLDER))
-    if is_stdlib or "site-packages" in file or "dist-packages" in file:
-        return True
-    return bool(file) and any(Path(file).parent.parent.glob(f"{package}-*.dist-info"))
 
 
 def _as_array(obj: Any) -> Array | None:

@@ -33,7 +33,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # By NumPy's function.
 UFUNCS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {}  # By the ufunc and its method's name.
 METHODS: dict[str, Callable[..., Any]] = {}  # By the name of the array's method or attribute.
 
-_KERNEL_HINT = "Write it with the functions in docs/kernel-table.md, or wrap it in @mlrt.kernel."
+_KERNEL_HINT = (
+    "Write it with mlrt.nn and the functions in docs/kernel-table.md, or wrap it in @mlrt.kernel."
+)
 _cached_signature = functools.cache(inspect.signature)
 
 
@@ -143,12 +145,23 @@ def array_function(self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> 
     label = f"{getattr(func, '__module__', 'numpy')}.{func.__name__}".replace("numpy", "np", 1)
     if func not in FUNCTIONS:
         raise uncatchable_error(f"{label} cannot be traced", _KERNEL_HINT)
+    if func in (np.zeros, np.empty):
+        _claim_sizes(args[0] if args else kwargs.get("shape"))
     return call(label, FUNCTIONS[func], args, {k: v for k, v in kwargs.items() if k != "like"})
+
+
+def _claim_sizes(shape: Any) -> None:
+    """Withdraw the errors that `Tracer.__index__` left when NumPy converted `shape`."""
+    is_vector = isinstance(shape, Tracer) and shape.ndim
+    count = len(shape) if is_vector else sum(isinstance(size, Tracer) for size in _items(shape))
+    if count:
+        del current().trace.unclaimed_sizes[-count:]
 
 
 def array_ufunc(self: Any, func: np.ufunc, method_name: str, *args: Any, **kwargs: Any) -> Any:
     """`Tracer.__array_ufunc__`, which NumPy calls for a ufunc or an operator."""
-    label = f"np.{func.__name__}"
+    is_numpys = getattr(np, func.__name__, None) is func  # SciPy has ufuncs too.
+    label = f"np.{func.__name__}" if is_numpys else f"the ufunc {func.__name__}"
     if method_name != "__call__":
         label += f".{method_name}"
     if (func, method_name) not in UFUNCS:

@@ -182,10 +182,15 @@ def _record_run(
             "Tracing takes both sides of an mlrt.cond, so write recursion as an mlrt.while_loop."
         ) from error
     except Exception as error:
-        if trace.fatal_error is None or trace.fatal_error is error:
+        # The dummy for an unclaimed size may have caused this error. A TypeError is more likely the
+        # reason why it is unclaimed: NumPy has rejected another argument, such as the dtype.
+        is_consequence = trace.unclaimed_sizes and not isinstance(error, TypeError)
+        if not is_consequence and (trace.fatal_error is None or trace.fatal_error is error):
             raise
     finally:
         RECORDER.reset(token)
+    if trace.unclaimed_sizes:
+        raise trace.unclaimed_sizes[0]
     if trace.fatal_error is not None:  # NumPy, or the traced code, has caught it or reworded it.
         raise trace.fatal_error
     labelled = zip(_output_names(structure), leaves, strict=True)
@@ -204,6 +209,7 @@ def _add_parameters(
         if isinstance(leaf, Input):
             param = scope.builder.parameter(leaf.type)
             param.name = name
+            scope.trace.has_number_inputs |= leaf.weak
             params.append(param)
             leaf = leaf.tracer_for(param)
         leaves.append(leaf)

@@ -106,6 +106,9 @@ class Trace:
         self.signatures: dict[str, Signature] = {}
         self.numbers = itertools.count()  # Makes the names of functions and symbols unique.
         self.fatal_error: TraceError | None = None  # See `uncatchable_error`.
+        # The errors for sizes that NumPy has read as 0, and has yet to hand back. See `Tracer`.
+        self.unclaimed_sizes: list[TraceError] = []
+        self.has_number_inputs = False  # Whether a Python number among the arguments is traced.
         # The functions that were copied in from other modules (see `linking`).
         self.linked: dict[tuple[Module, str, str], FunctionRef] = {}
         self.batchers: dict[str, Batcher] = {}  # Of linked functions, by their callees' new names.

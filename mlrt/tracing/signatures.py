@@ -11,7 +11,7 @@ from typing import (
 import numpy as np
 
 from mlrt.api.futures import Future
-from mlrt.errors import InputError, escape_controls
+from mlrt.errors import abridge
 from mlrt.runtime.binding import Checked
 from mlrt.tracing import calls
 from mlrt.tracing.arguments import (
@@ -19,7 +19,7 @@ from mlrt.tracing.arguments import (
     Input,
     bind_arguments,
 )
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing.errors import usage_error
 from mlrt.tracing.trace_cache import (
     Key,
     memoize,
@@ -27,7 +27,6 @@ from mlrt.tracing.trace_cache import (
 )
 from mlrt.tracing.tracer import Tracer
 from mlrt.values import conversion, pytrees
-from mlrt.values.active_trace import RECORDER
 from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.dims import Dim
 from mlrt_ops.core.types import RuleError
@@ -110,12 +109,22 @@ class Signatures:
                         raise RuleError(f"expected {expected!r}")
             except ValueError as error:
                 names = declared.names(function)
-                culprit = f"it takes {', '.join(names)}" if position is None else names[position]
-                problems.append(f"\n  {index}: {culprit}: {error}")
+                if position is None:
+                    given_leaves, structure = pytrees.flatten(tree)
+                    given = Arguments(structure, given_leaves).names(function)
+                    problem = f"it takes {_listed(names)}, but the call gives {_listed(given)}"
+                else:
+                    problem = f"{names[position]}: {error}"
+                problems.append(f"\n  {index}: {problem}")
             else:
                 return index, inputs
-        message = f"the arguments fit no signature of {name_of(function)}:{''.join(problems)}"
-        raise trace_error(message) if RECORDER.get() else InputError(escape_controls(message))
+        raise usage_error(
+            f"the arguments fit no signature of {name_of(function)}:{''.join(problems)}"
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return abridge(", ".join(names)) or "nothing"
 
 
 def _convert_input(leaf: Any, expected: Input, sizes: dict[str, int]) -> Any:

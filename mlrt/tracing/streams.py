@@ -7,15 +7,14 @@ from typing import Any, NoReturn, cast
 
 from mlrt.api.futures import Future, Promise
 from mlrt.api.specs import TensorSpec, type_of_spec
-from mlrt.errors import InputError
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names, untraced_streams
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing.errors import trace_error, usage_error
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import Tracer, WeakScalar, coerce
-from mlrt.tracing.user_functions import invoke, lift
+from mlrt.tracing.user_functions import check_functions, invoke, lift
 from mlrt.values import pytrees
 from mlrt_ops.core import types
 from mlrt_ops.core.types import Type
@@ -28,8 +27,10 @@ class TracedFuture:
         """Store `emit_wait`, which adds the ops that wait for the value and returns its tracers."""
         self._emit_wait = emit_wait
 
-    def result(self) -> Any:
+    def result(self, timeout: float | None = None) -> Any:
         """Make the current stream wait for the value, and return it."""
+        if timeout is not None:
+            raise trace_error("in a program, a future has no timeout", "Use mlrt.try_call.")
         return self._emit_wait()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -107,8 +108,7 @@ def promise(spec: TensorSpec | None = None) -> tuple[Promise, Future]:
         42
     """
     if spec is not None and not isinstance(spec, TensorSpec):
-        problem = f"a promise takes an mlrt.TensorSpec, not {spec!r}"
-        raise InputError(problem) if ACTIVE.get() is None else trace_error(problem)
+        raise usage_error(f"a promise takes an mlrt.TensorSpec, not {spec!r}")
     declared = None if spec is None else type_of_spec(spec)
     if ACTIVE.get() is None:
         return untraced_streams.promise(declared)
@@ -145,6 +145,7 @@ def spawn(function: Callable[..., Any], /, *operands: Any) -> Future:
         >>> int(spread(np.array([3, 9, 4])))
         6
     """
+    check_functions(function)
     if ACTIVE.get() is None:
         return untraced_streams.spawn(function, operands)
     outer = current()

@@ -14,6 +14,7 @@ The result of a kernel that `aliases` is a possible view of its first operand.
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -24,7 +25,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from mlrt.api.variables import Variable
 from mlrt.ir import control, registry
 from mlrt.ir.graph import Value
-from mlrt.tracing.errors import asked_by_user, trace_error, user_location
+from mlrt.tracing.errors import (
+    asked_by_user,
+    keywords_of_call,
+    trace_error,
+    undispatched_numpy_function,
+    user_location,
+)
 from mlrt.tracing.scope import Scope, current, uncatchable_error
 from mlrt.values import conversion
 from mlrt_ops.core import dims, dtypes, types
@@ -40,6 +47,13 @@ _OUTSIDE_ARRAY = "an array from outside the trace"
 # How a `WeakScalar` of each dtype kind promotes. NumPy treats a Python bool as its own bool.
 _WEAK_OPERAND_TYPES: dict[str, Any] = {"i": int, "f": float, "c": complex, "b": dtypes.BOOL}
 _KIND_ORDER = "bifc"  # A Python number converts to its own kind of dtype, or to a later one.
+_NOT_A_NUMBER = (  # The problem, and what to write instead.
+    "this needs a Python number, but a traced value is not known until the program runs",
+    "Keep it an array: use `x.astype(...)`, NumPy's functions in place of math's, and "
+    "mlrt.while_loop in place of range. To make an array of a traced size, or one to write traced "
+    "values to, pass `like=`: np.zeros(n, like=x). To slice a real array, or to pick from a list: "
+    "np.asarray(table, like=x)[:n].",
+)
 _COPY_FIRST = "Work on a copy: `x = x.copy()`. For state that outlives a call, use mlrt.Variable."
 
 
@@ -183,30 +197,42 @@ class Tracer(NDArrayOperatorsMixin):
 
     def _raise_uncatchable(self, problem: str, instead: str) -> NoReturn:
         self.value  # noqa: B018 - raises if this tracer has leaked, which is the better message.
+        if name := undispatched_numpy_function():
+            problem = f"NumPy's {name} needs the value of a traced argument, which is not known yet"
+            instead = (
+                "NumPy hands a call to mlrt only if its main argument is traced: make that "
+                "np.asarray(a, like=x), or pass `like=x` if the function takes it. Wrap code that "
+                "needs real arrays in @mlrt.kernel."
+            )
         raise uncatchable_error(problem, instead)
 
     def __bool__(self) -> NoReturn:
         self._raise_uncatchable(
             "Python cannot branch on a traced value, which is not known until the program runs",
             "Use np.where(c, a, b), mlrt.cond(c, then, otherwise) or mlrt.while_loop; "
-            "for `and`, `or` and `not`, use &, | and ~.",
+            "for `and`, `or` and `not`, use &, | and ~; "
+            "for min and max, np.minimum and np.maximum.",
         )
 
     def _raise_not_a_number(self, *_: object) -> NoReturn:
-        self._raise_uncatchable(
-            "this needs a Python number, but a traced value is not known until the program runs",
-            "Keep it an array: use `x.astype(...)`, NumPy's functions in place of math's, and "
-            "mlrt.while_loop in place of range. To make an array of a traced size, or one to "
-            "write traced values to, pass `like=`: np.zeros(n, like=x).",
-        )
+        self._raise_uncatchable(*_NOT_A_NUMBER)
 
-    __int__ = __index__ = __float__ = __complex__ = item = tolist = _raise_not_a_number
+    __int__ = __float__ = __complex__ = __trunc__ = item = tolist = _raise_not_a_number
+
+    def __index__(self) -> int:
+        # np.zeros and np.empty convert their shape before they look at `like=`, and then dispatch
+        # with the original shape. So they get a dummy, and the error waits in `unclaimed_sizes`:
+        # it fails the trace unless the dispatch takes it back.
+        if "like" not in keywords_of_call(sys._getframe(1)):
+            self._raise_not_a_number()
+        current().trace.unclaimed_sizes.append(trace_error(*_NOT_A_NUMBER))
+        return 0
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         self._raise_uncatchable(
             "a traced value cannot become a NumPy array: it is not known until the program runs",
             "Leave out np.asarray, or pass `like=`: np.asarray([a, b], like=a), "
-            "np.asarray(table, like=ids)[ids], np.zeros(n, like=x). "
+            "np.asarray(table, like=ids)[ids], np.arange(n, like=x). "
             "Wrap code that needs real arrays in @mlrt.kernel.",
         )
 
@@ -262,7 +288,7 @@ class WeakScalar(Tracer):
         raise trace_error("this writes to a number, which is not an array")
 
     def _raise_uncatchable(self, problem: str, instead: str) -> NoReturn:
-        if not isinstance(self, Size):
+        if self._scope.trace.has_number_inputs and not isinstance(self, Size):
             instead += " If it is an argument that never changes, bind it with functools.partial."
         super()._raise_uncatchable(problem, instead)
 

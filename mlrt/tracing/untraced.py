@@ -181,6 +181,9 @@ async def while_loop(
 async def map_rows(
     caller: Caller, function: Callable[..., Any], columns: list[Any], structure: pytrees.Structure
 ) -> Any:
+    for column in columns:
+        if not isinstance(column, TensorList) and not np.ndim(column):
+            raise InputError(f"mlrt.map goes over arrays with rows, or TensorLists, not {column!r}")
     if len({len(column) for column in columns}) > 1 or not len(columns[0]):
         raise InputError("outside a trace, mlrt.map needs as many rows in each array, and some")
     rows = (pytrees.build(structure, iter(row)) for row in zip(*columns, strict=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import reprlib
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from mlrt.api.lists import TensorList
 from mlrt.api.variables import Variable
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing.errors import trace_error, usage_error
 from mlrt.tracing.scope import call_observed
 from mlrt.tracing.side_effects import forbid_side_effects
 from mlrt.tracing.traced_list import new_list
@@ -27,14 +28,24 @@ _CANNOT_WAIT = (  # The problem, and what to write instead.
 )
 
 
+def check_functions(*functions: Any) -> None:
+    """Raise unless each can be called. The usual mistake is to pass a function's result."""
+    for function in functions:
+        if not callable(function):
+            kind = "an array" if isinstance(function, Tracer | np.ndarray | np.generic) else None
+            raise usage_error(
+                f"this needs a function, not {kind or reprlib.repr(function)}: pass the function "
+                "itself without calling it, or a lambda"
+            )
+
+
 def invoke(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function of the user's, with its calls observed.
 
     A coroutine is run to its end. All that traced code may await is ready at once, so a coroutine
     that suspends is an error.
     """
-    if not callable(function):
-        raise trace_error(f"this needs a function, not a {type(function).__name__}")
+    check_functions(function)
     result = call_observed(function, *args, **kwargs)
     if not inspect.iscoroutine(result):
         return result
@@ -90,7 +101,7 @@ def lift(leaf: Any) -> Any:
     if isinstance(leaf, PLAIN):
         return leaf
     raise trace_error(
-        f"a program cannot hand on a {type(leaf).__name__}",
+        f"traced code cannot return or pass on a value of type {type(leaf).__name__}",
         "Use arrays and numbers, alone or in tuples, lists, dicts and dataclasses. "
         "For a future, use its result().",
     )

@@ -332,7 +332,7 @@ def test_plain_python_drops_the_item_but_a_kernel_is_told():
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (object(), "cannot hand on a object"),
+        (object(), "cannot return .* type object"),
         (enum.Enum("Colour", "red").red, "cannot hold a Colour"),
         ({1.5: 1}, "keys .* must be strings or ints"),
         (dataclasses.make_dataclass("Hidden", ["_x"])(1), "public names"),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import statistics
 import threading
 
 import numpy as np
@@ -84,6 +85,44 @@ def lookup(x):
 def fills_a_real_array(x):
     out = np.zeros(3, np.float32)
     out[0] = x[0, 0]  # here
+
+
+@case("needs a Python number")
+def like_a_real_array(x):
+    for model in (OUTSIDE, x):
+        out = np.zeros(x.shape, like=model)  # here
+    return out
+
+
+@case("needs a Python number")
+def like_a_real_array_that_is_then_used(x):
+    out = np.empty(x.shape[0], like=OUTSIDE)  # here
+    return x * out[0]
+
+
+@case("needs a Python number")
+def like_only_in_the_outer_call(x):
+    return np.zeros(len(range(x.shape[0])), like=x)  # here
+
+
+@case("NumPy's tile needs the value.*np.asarray.a, like=x.")
+def numpy_runs_the_function_itself(x):
+    return np.tile(OUTSIDE, (x.shape[0], 1))  # here
+
+
+@case("np.minimum and np.maximum.$")
+def builtin_min_of_sizes(x):
+    return x[: min(x.shape[0], 2)]  # here
+
+
+@case("one element.*2, 3.*any.*np.where")
+def condition_is_an_array(x):
+    return mlrt.cond(x.sum(0) + OUTSIDE > 0, np.abs, np.negative, x)  # here
+
+
+@case("has no timeout.*mlrt.try_call")
+def waits_with_a_timeout(x):
+    return mlrt.spawn(np.sum, x).result(timeout=1)  # here
 
 
 @case("a = a . x")
@@ -204,6 +243,40 @@ def test_refused(function, advice):
     assert not OUTSIDE.any()
 
 
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: mlrt.cond(x.sum() > 0, x, -x), "needs a function, not an array"),
+        (lambda x: mlrt.try_call(x.sum(), 0), "needs a function, not an array"),
+        (lambda x: mlrt.try_call(np.sum, 0, x, timeout="1"), "zero or more seconds"),
+        (lambda x: mlrt.spawn(x.sum()), "needs a function, not an array"),
+        (lambda x: mlrt.map(x, np.sum), "needs a function, not an array"),
+        (lambda x: mlrt.map(np.sum, [1, 2]), "goes over arrays with rows"),
+        (lambda x: mlrt.case(x.argmin(), np.abs, np.negative, x), "a list of functions"),
+        (lambda x: mlrt.while_loop(lambda i, y: i < 3, np.abs, (0, x)), "its one argument"),
+    ],
+)
+def test_misused_control_flow_is_named_with_and_without_tracing(function, message):
+    with pytest.raises(mlrt.InputError, match=message):
+        function(X)
+    with pytest.raises(mlrt.TraceError, match=f"test_errors.py.*{message}"):
+        mlrt.trace(function, X)
+
+
+def test_an_error_inside_a_library_names_the_line_that_called_it():
+    def f(x):
+        return statistics.fmean(x[0])
+
+    caller = f"test_errors.py:{f.__code__.co_firstlineno + 1}"
+    with pytest.raises(mlrt.TraceError, match=f"in statistics, which is called at {caller}"):
+        mlrt.trace(f, X)
+
+
+def test_numpys_own_complaint_about_zeros_is_not_hidden():
+    with pytest.raises(TypeError, match="flaot32"):
+        mlrt.trace(lambda x: np.zeros(x.shape, "flaot32", like=x), ROWS)
+
+
 def test_a_leaked_value_is_refused_outside_and_in_another_trace():
     leaked = []
     mlrt.trace(lambda x: leaked.append(x) or x, X)
@@ -227,7 +300,7 @@ def test_what_a_program_cannot_return_or_change():
 
     for function, argument, message in [
         (lambda x: f"total: {x.sum()}", X, "formatted from a traced value"),
-        (lambda x: {x.shape[0]}, X, "cannot hand on a set"),
+        (lambda x: {x.shape[0]}, X, "cannot return .* type set"),
         (forever, X, "calls itself.*\n.*mlrt.while_loop"),
         (extends, {"x": X}, "changes a list, dict or dataclass"),
     ]:

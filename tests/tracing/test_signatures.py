@@ -58,7 +58,9 @@ def test_signatures_nest_and_may_go_by_name():
 
     assert_alike(pick({"ids": [1], "x": X}), X[[1]])
     assert_alike(pick(batch=UserDict(x=X, ids=[0, 0])), X[[0, 0]])
-    with pytest.raises(mlrt.InputError, match="expected a dict of 'x', 'ids'"):
+    with pytest.raises(
+        mlrt.InputError, match="takes batch.x, batch.ids, but the call gives batch.x$"
+    ):
         pick({"x": X})
 
 
@@ -67,6 +69,30 @@ def test_an_optional_argument_takes_two_signatures():
         return x if mask is None else x * mask
 
     agree(f, (X,), (X, None), (X, X), signatures=[(ROWS,), (ROWS, ROWS)])
+
+
+def test_zeros_and_empty_take_traced_sizes():
+    def f(x):
+        rows, positive = x.shape[0], (x > 0).sum()
+        filled = np.empty(shape=[rows, 3], dtype=x.dtype, like=x)
+        filled[:] = x
+        from_vector = np.zeros(np.stack([positive, rows]), like=x)
+        return (
+            np.zeros(rows * 2, like=x),
+            np.zeros((positive, rows), int, like=x),
+            from_vector,
+            filled,
+        )
+
+    agree(f, (X,), (X[:0],), (np.tile(X, (3, 1)),), signatures=[(ROWS,)])
+
+
+def test_round_gives_what_python_gives():
+    def f(x):
+        half = x.shape[0] * 0.5
+        return round(half), round(half / 3, 2), round(x.sum() / 2), x[: round(half)] * round(half)
+
+    agree(f, (X,), (np.ones((5, 3), np.float32),), signatures=[(ROWS,)])
 
 
 def test_any_rank():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlrt.api.variables import Variable
@@ -13,6 +13,7 @@ from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names, untraced
 from mlrt.tracing.control_flow.trees import (
+    as_flag,
     build_tree,
     common_type,
     lift_leaves,
@@ -20,17 +21,16 @@ from mlrt.tracing.control_flow.trees import (
     snapshot,
     traced_values,
 )
-from mlrt.tracing.errors import trace_error, user_location
+from mlrt.tracing.errors import trace_error, usage_error, user_location
 from mlrt.tracing.scope import ACTIVE, current
 from mlrt.tracing.tracer import (
     Tracer,
     asarray,
 )
-from mlrt.tracing.user_functions import invoke, invoke_inner
+from mlrt.tracing.user_functions import check_functions, invoke, invoke_inner
 from mlrt.values import pytrees
 from mlrt.values.call_sites import use_of_result
 from mlrt.values.lazy_coroutine import value_of
-from mlrt_ops.core import dtypes
 
 _BRANCH_RULE = "the branches must return alike"  # For errors to quote.
 
@@ -62,7 +62,7 @@ def cond(
     """
     if not _is_traced(condition):
         return _call_directly(then if value_of(condition) else otherwise, operands, use_of_result())
-    flag = asarray(condition, dtypes.BOOL).value
+    flag = as_flag(condition)
     branches = _Branches([then, otherwise], operands)
     attributes = {"then": branches.callees[0], "else": branches.callees[1]}
     return branches.build_result(current().emit(control.COND, [flag, *branches.inputs], attributes))
@@ -90,6 +90,8 @@ def case(index: Any, branches: Sequence[Callable[..., Any]], /, *operands: Any) 
         >>> int(reduce(np.array(2), np.array([1, 2, 3])))
         6
     """
+    if callable(branches) or (isinstance(branches, Mapping) and _is_traced(index)):
+        raise usage_error("mlrt.case takes a list of functions: mlrt.case(index, [f, g], x)")
     if not _is_traced(index):
         if not 0 <= operator.index(index) < len(branches):
             raise InputError(f"index {index} is out of range for {len(branches)} branches")
@@ -119,22 +121,25 @@ def try_call(
         `function(*operands)`, or else the fallback's result.
 
     Raises:
-        InputError: Outside a trace, the timeout is not a number of zero or more.
-        TraceError: The timeout is traced, or the two results differ in nesting, dtype or rank.
+        InputError: Outside a trace, `function` is not callable, or the timeout is not a number of
+            zero or more.
+        TraceError: In traced code, the same; also if the timeout is traced, or the two results
+            differ in nesting, dtype or rank.
 
     Example:
         >>> get = mlrt.function(lambda x, i: mlrt.try_call(lambda: x[i], -1))
         >>> int(get(np.array([10, 20]), np.array(5)))
         -1
     """
+    check_functions(function)  # Or the failure to call it would itself be a reason to fall back.
     functions = [function, fallback if callable(fallback) else lambda *_: fallback]
+    if _is_traced(timeout):
+        raise trace_error("a timeout must be a Python number that is known while tracing")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise usage_error(f"timeout must be zero or more seconds, not {timeout!r}")
     if ACTIVE.get() is None:
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-            raise InputError(f"timeout must be zero or more seconds, not {timeout!r}")
         arguments = functions, operands, timeout, str(user_location())
         return untraced.run(use_of_result(), untraced.try_call, *arguments)
-    if isinstance(timeout, Tracer | Variable):
-        raise trace_error("a timeout must be a Python number that is known while tracing")
     branches = _Branches(functions, operands)
     attributes: dict[str, Any] = {"callee": branches.callees[0], "fallback": branches.callees[1]}
     if timeout is not None:
@@ -149,6 +154,7 @@ def _is_traced(x: Any) -> bool:
 def _call_directly(function: Callable[..., Any], operands: Sequence[Any], use: str) -> Any:
     """Call a branch that Python has chosen. In a trace, its ops go to the active scope."""
     if ACTIVE.get() is None:
+        check_functions(function)
         return untraced.call_branch(use, function, operands)
     return invoke(function, *operands)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from mlrt.ir.graph import Value
 from mlrt.tracing import size_names, untraced
 from mlrt.tracing.control_flow.loop_types import LeafType, LeafTypes, LoopTypes
 from mlrt.tracing.control_flow.trees import (
+    as_flag,
     build_tree,
     common_type,
     lift_leaves,
@@ -17,15 +19,12 @@ from mlrt.tracing.control_flow.trees import (
     snapshot,
     traced_values,
 )
+from mlrt.tracing.errors import usage_error
 from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.traced_list import TracedList
-from mlrt.tracing.tracer import (
-    asarray,
-)
-from mlrt.tracing.user_functions import invoke_trip, lift
+from mlrt.tracing.user_functions import check_functions, invoke_trip, lift
 from mlrt.values import pytrees
 from mlrt.values.call_sites import use_of_result
-from mlrt_ops.core import dtypes
 from mlrt_ops.core.types import TensorType, Type
 
 _LOOP_RULE = "the body must return a state like the one that it takes"  # For errors to quote.
@@ -55,9 +54,24 @@ def while_loop(condition: Callable[..., Any], body: Callable[..., Any], state: A
         >>> shrink(np.array([2.0, 8.0])).tolist()
         [0.25, 1.0]
     """
+    _check_takes_state(condition, "condition")
+    _check_takes_state(body, "body")
     if ACTIVE.get() is not None:
         return _WhileLoop(condition, body, state).emit()
     return untraced.run(use_of_result(), untraced.while_loop, condition, body, state)
+
+
+def _check_takes_state(function: Callable[..., Any], role: str) -> None:
+    """Raise if `function` wants the state's items as separate arguments, as TensorFlow's do."""
+    check_functions(function)
+    if inspect.isfunction(function):
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(None)
+        except TypeError:
+            raise usage_error(
+                f"the {role} of mlrt.while_loop takes the whole state as its one argument; "
+                "unpack it inside, as with `i, x = state`"
+            ) from None
 
 
 class _WhileLoop:
@@ -138,7 +152,7 @@ class _WhileLoop:
         scope = self._outer.inner()
         with scope.recording():
             params, state = self._state_parameters(scope, state_types)
-            flag = asarray(invoke_trip(self._condition, state), dtypes.BOOL).value
+            flag = as_flag(invoke_trip(self._condition, state))
 
         def emit_condition(values: Sequence[Value]) -> Value:
             value_map = dict(zip(params, values, strict=True))

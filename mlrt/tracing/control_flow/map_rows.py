@@ -9,6 +9,7 @@ import numpy as np
 
 from mlrt.errors import InputError
 from mlrt.ir import control
+from mlrt.option_checks import check_count
 from mlrt.tracing import untraced
 from mlrt.tracing.control_flow.branches import cond
 from mlrt.tracing.control_flow.trees import (
@@ -22,7 +23,7 @@ from mlrt.tracing.tracer import (
     asarray,
     emit,
 )
-from mlrt.tracing.user_functions import invoke_trip, lift
+from mlrt.tracing.user_functions import check_functions, invoke_trip, lift
 from mlrt.values import pytrees
 from mlrt.values.call_sites import use_of_result
 from mlrt_ops.core import dims, dtypes
@@ -46,7 +47,8 @@ def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
         The function's result, with a new first axis on each array.
 
     Raises:
-        InputError: `items` has no array. Outside a trace, also if the lengths differ or are 0.
+        InputError: `items` has no array, or `limit` is less than 1. Outside a trace, also if the
+            lengths differ or are 0.
         TraceError: An item has no rows, the lengths differ, or the function changes a Python value
             of the code around it.
 
@@ -55,6 +57,8 @@ def map(function: Callable[..., Any], items: Any, /, *, limit: int = 32) -> Any:
         >>> row_maxima(np.array([[1, 2], [4, 3]])).tolist()
         [2, 4]
     """
+    check_functions(function)
+    limit = check_count("limit", limit, 1)
     columns, structure = pytrees.flatten(items)
     if not columns:
         raise InputError("mlrt.map needs an array or a TensorList to go over")

@@ -16,14 +16,26 @@ from mlrt.tracing.traced_list import make_tracer
 from mlrt.tracing.tracer import (
     Tracer,
     WeakScalar,
+    asarray,
     coerce,
     mark_possible_aliases,
     result_type,
 )
 from mlrt.tracing.user_functions import lift
 from mlrt.values import pytrees
-from mlrt_ops.core import types
+from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.types import RuleError, TensorType, Type
+
+
+def as_flag(condition: Any) -> Value:
+    """The boolean operand for a condition."""
+    flag = asarray(condition, dtypes.BOOL)
+    if any(isinstance(size, int) and size != 1 for size in types.shape_of(flag.type)):
+        raise trace_error(
+            f"a condition must have one element, but this has shape {flag.shape}",
+            "Reduce it with .any() or .all(); to choose element by element, use np.where.",
+        )
+    return flag.value
 
 
 def lift_leaves(structure: pytrees.Structure, tree: Any, rule: str) -> list[Any]:

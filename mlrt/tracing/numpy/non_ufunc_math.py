@@ -40,7 +40,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     return emit("np.clip", *(cast(x, dtype) for x in (a, low, high)))
 
 
-@implements(np.round, np.around, method=("round", "__round__"))
+@implements(np.round, np.around, method="round")
 def round_(a: Any, decimals: int = 0) -> Any:
     a, decimals = as_tracer(a), operator.index(decimals)
     if is_complex(a):
@@ -52,6 +52,16 @@ def round_(a: Any, decimals: int = 0) -> Any:
     scale = 10.0 ** abs(decimals)
     result = np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
     return cast(result, probe_dtype(np.round, a, decimals=decimals))
+
+
+@dispatch.method("__round__")
+def _builtin_round(number: Any, ndigits: int | None = None) -> Any:
+    """Python's `round`, which without `ndigits` turns a scalar into an int."""
+    result = round_(number, ndigits or 0)
+    if ndigits is None and not number.ndim:
+        return tracer.WeakScalar(cast(result, np.int64).value)
+    is_number = isinstance(number, tracer.WeakScalar)
+    return tracer.WeakScalar(result.value) if is_number else tracer.copy(result)
 
 
 def _make_complex(real: Any, imaginary: Any) -> Any:

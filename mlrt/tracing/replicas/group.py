@@ -20,6 +20,7 @@ from mlrt.errors import InputError
 from mlrt.ir.graph import Value
 from mlrt.option_checks import check_count
 from mlrt.tracing.arguments import as_tensor, is_array
+from mlrt.tracing.errors import usage_error
 from mlrt.tracing.function import function
 from mlrt.tracing.placement import placed_on
 from mlrt.tracing.replicas import collectives, lowering
@@ -29,7 +30,6 @@ from mlrt.tracing.replicas.parallel_tensor import (
     map_leaves,
     merge_replicas,
     select_replica,
-    usage_error,
 )
 from mlrt.tracing.scope import ACTIVE, Trace, current
 from mlrt.tracing.traced_list import make_tracer

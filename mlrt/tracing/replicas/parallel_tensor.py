@@ -8,18 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mlrt.errors import Error, InputError, escape_controls
 from mlrt.tracing.arguments import is_array
-from mlrt.tracing.errors import trace_error
+from mlrt.tracing.errors import usage_error
 from mlrt.tracing.tracer import Tracer, dim_of
 from mlrt.values import pytrees
-from mlrt.values.active_trace import RECORDER
 from mlrt.values.pytrees import NUMBERS
-
-
-def usage_error(problem: str) -> Error:
-    """A `TraceError` in traced code, and an `InputError` outside it."""
-    return trace_error(problem) if RECORDER.get() else InputError(escape_controls(problem))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
