@@ -8,12 +8,17 @@ MLRT_EXPORTS if that is set. With the argument `overhead` it needs none of that.
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import inspect
+import itertools
 import os
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,14 +56,15 @@ def beside_pytorch(name: str, program: mlrt.Program, model: Any, feed: Any, devi
     harness.report(f"{name}, on {device}", mine, "PyTorch", peer)
 
 
-def added_s(call: Callable[[], Any], count: int, replay: bool) -> float:
-    """Return the median time of a call, without that from XLA's dispatch to its last result.
+def added_s(ways: dict[str, Callable[[], Any]], count: int, replay: bool) -> dict[str, float]:
+    """Return each way's median time a launch, without that from XLA's dispatch to its last result.
 
     A CPU device empties the host's caches, as a GPU would not. With `replay`, XLA runs only once.
     """
     import jax
 
     execute, inside, results = jax.stages.Compiled.__call__, [], []
+    times: dict[str, list[float]] = {way: [] for way in ways}
 
     def timed(compiled: Any, *arrays: Any) -> Any:
         start = time.perf_counter()
@@ -67,28 +73,75 @@ def added_s(call: Callable[[], Any], count: int, replay: bool) -> float:
         inside.append(time.perf_counter() - start)
         return results.copy()
 
-    async def measure() -> list[float]:
-        added = []
-        for _ in range(count):
+    async def measure(names: list[str]) -> None:
+        for _, way, _ in itertools.product(range(count // 10), names, range(10)):
+            inside.clear()
             start = time.perf_counter()
-            if not isinstance(outputs := call(), dict):
+            if inspect.iscoroutine(outputs := ways[way]()):
                 await outputs
-            added.append(time.perf_counter() - start - inside.pop())
-        return added
+            times[way].append((time.perf_counter() - start - sum(inside)) / len(inside))
 
     with mock.patch.object(jax.stages.Compiled, "__call__", timed):
-        return statistics.median(trio.run(measure))
+        trio.run(measure, [way for way in ways if "asyncio" not in way])
+        asyncio.run(measure([way for way in ways if "asyncio" in way]))
+    return {way: statistics.median(values) for way, values in times.items()}
+
+
+def bare_launch(placed: mlrt.Program, feed: Any) -> Callable[[], Any]:
+    """Return a function that makes the program's one launch with JAX alone, from host to host."""
+    import jax
+
+    execute = jax.stages.Compiled.__call__
+    with mock.patch.object(jax.stages.Compiled, "__call__", autospec=True) as spy:
+        spy.side_effect = execute
+        want = list(placed(feed).values())
+    ((compiled, *arrays),) = [call.args for call in spy.call_args_list]
+    is_wide = any(array.dtype.itemsize == 8 for array in arrays)
+
+    def launch() -> Any:
+        with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+            return [np.asarray(result) for result in compiled(*arrays)]
+
+    np.testing.assert_equal(launch()[: len(want)], want)
+    return launch
 
 
 def overhead(name: str, program: mlrt.Program, feed: Any, device: str, count: int) -> None:
+    """Report what mlrt adds to JAX's own launch, and to that launch when it waits in the same way.
+
+    JAX can only block. To time out or to await, its users too hand the launch to a thread.
+    """
     placed = program.with_options(device=device)
-    timed = placed.with_options(timeout=60)
-    placed(feed)
-    ways = {"run_sync": placed.run_sync, "with a timeout": timed.run_sync, "await run": placed.run}
-    for replay in (False, True):
-        times = (added_s(partial(run, feed), count, replay) for run in ways.values())
-        cells = (f"{way} {harness.seconds(s)}" for way, s in zip(ways, times, strict=True))
-        print(f"added to a launch of {name}{', replayed' * replay}: {', '.join(cells)}")
+    bare, limited = bare_launch(placed, feed), placed.with_options(timeout=60)
+    with ThreadPoolExecutor(1) as pool:
+        pairs = {
+            "run_sync": (partial(placed, feed), bare),
+            "with a timeout": (partial(limited, feed), lambda: pool.submit(bare).result(60)),
+            "await, trio": (partial(placed.run, feed), partial(trio.to_thread.run_sync, bare)),
+            "await, asyncio": (partial(placed.run, feed), partial(asyncio.to_thread, bare)),
+        }
+        ways = {way: ours for way, (ours, _) in pairs.items()}
+        ways |= {f"JAX {way}": theirs for way, (_, theirs) in pairs.items()}
+        for replay in (False, True):
+            times = added_s(ways, count, replay)
+            print(f"added to a launch of {name}{', replayed' * replay}:")
+            for way in pairs:
+                over = (times[way] - times[f"JAX {peer}"] for peer in ("run_sync", way))
+                blocking, alike = (f"{added * 1e6:5.0f} us" for added in over)
+                print(f"  {way:16}{blocking} over blocking JAX, {alike} over JAX that waits so")
+
+
+def loop_overhead(weights: Any, x: Any, device: str) -> None:
+    def repeat(x: Any, trips: Any) -> Any:
+        def trip(state: Any) -> Any:
+            return state[0] + 1, np.tanh(state[1] @ weights)
+
+        return mlrt.while_loop(lambda state: state[0] < trips, trip, (np.int64(0), x))[1]
+
+    placed = mlrt.trace(repeat, x, np.int64(0)).with_options(device=device, timeout=60)
+    placed(x, 1)
+    (added,) = added_s({"await": partial(placed.run, x, 100)}, 20, replay=False).values()
+    print(f"added to each launch of a loop, awaited with a timeout: {harness.seconds(added)}")
 
 
 def main() -> None:
@@ -97,8 +150,9 @@ def main() -> None:
     minilm = mlrt.load(harness.minilm_path())
     weights, x = large_models.noise(64, 64), large_models.noise(1, 64)
     overhead(
-        "one layer", mlrt.trace(lambda x: np.tanh(x @ weights), x), {"x": x}, str(device), 2000
+        "one layer", mlrt.trace(lambda x: np.tanh(x @ weights), x), {"x": x}, str(device), 1000
     )
+    loop_overhead(weights, x, str(device))
     overhead("MiniLM", minilm, harness.minilm_inputs(1, 8), str(device), 100)
     if sys.argv[1:] == ["overhead"]:
         return

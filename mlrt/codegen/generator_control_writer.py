@@ -246,8 +246,10 @@ class GeneratorControlWriter(ControlWriter):
         from mlrt.execution import launches  # It imports JAX.
 
         op, op_ids = instruction.op, self._globals.op_ids
-        frame = launches.frame_of(op, op_ids[op] if op_ids else None)
-        self._run_frame(instruction, self._runtime_call(instruction, frame), "yield from")
+        if frame := launches.frame_of(op, op_ids[op] if op_ids else None):
+            self._run_frame(instruction, self._runtime_call(instruction, frame), "yield from")
+        else:
+            self._source.assign(op.results, self._source.names(op.operands))
 
     def _user_kernel(self, op: Op, kernel: Kernel) -> None:
         source = self._source

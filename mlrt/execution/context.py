@@ -143,13 +143,13 @@ class CallContext(Call):
         with self._gate:
             yield not self._runners
 
-    def _run_frames(self, method: Callable[..., Any], argument: Any) -> Any:
+    def _run_frames(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call `method`, and count this thread as being in the frames for `lock_frames`."""
         self._runners.append(None)
         try:
             with self._gate:  # Wait for a thread that is already looking.
                 pass
-            return method(self, argument)
+            return method(self, *arguments)
         finally:
             self._runners.pop()
 
@@ -160,6 +160,9 @@ class CallContext(Call):
 
         def run_job(self, job):
             return self._run_frames(Call.run_job, job)
+
+        def finish_and_resume(self, *arguments):
+            return self._run_frames(Call.finish_and_resume, *arguments)
 
 
 def _diagnose_exclusively(call: Any, certain: bool) -> Any:

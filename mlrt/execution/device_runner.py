@@ -34,9 +34,10 @@ class Compiled:
 
 
 def runner_of(region: DeviceRegion) -> DeviceRunner:
-    with _runners_lock:
-        runner: DeviceRunner = region.runner or DeviceRunner(region)
-        region.runner = runner
+    if region.runner is None:
+        with _runners_lock:
+            region.runner = region.runner or DeviceRunner(region)
+    runner: DeviceRunner = region.runner
     return runner
 
 
@@ -108,11 +109,17 @@ class DeviceRunner:
                 ", ".join(str(list(x.shape)) for x in operands[:4]),
             )
 
-    def run(self, inputs: Sequence[Any], call: Stoppable) -> list[Any] | None:
-        """Launch the region, wait for it, and store its writes. Returns None if `call` stopped."""
+    def run(
+        self, inputs: Sequence[Any], call: Stoppable, compiled: Compiled | None
+    ) -> list[Any] | None:
+        """Launch the region, wait for it, and store its writes. Returns None if `call` stopped.
+
+        `compiled` is for `inputs`, and for the variables as they were when the launch was queued.
+        """
         while True:
             operands = self.with_variables(inputs)
-            compiled = self.find(operands) or self.compile(operands, call)
+            if self.region.reads:  # Their shapes may have changed.
+                compiled = self.find(operands) or self.compile(operands, call)
             if compiled is None or call.stopped:
                 return None
             if (outputs := self.launch(compiled, operands, call)) is not None:

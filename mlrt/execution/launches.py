@@ -3,7 +3,8 @@
 Whatever blocks, which is compiling, a launch or a large transfer, runs on a thread that holds no
 worker slot. Its stream waits as it would for a user's blocking kernel, so other streams go on, and
 a call that is cancelled ends at once. A stream resumes only when its launch has ended. So errors
-come in their proper place, and a device never has a backlog that a deadline could not stop.
+come in their proper place, and a device never has a backlog that a deadline could not stop. The
+thread that waited resumes it, and so goes on to the next launch with no hand-off.
 """
 
 from __future__ import annotations
@@ -11,9 +12,8 @@ from __future__ import annotations
 import atexit
 import contextvars
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
@@ -24,16 +24,19 @@ from mlrt.errors import Error, OverloadedError
 from mlrt.eventlog.recording import OpStarted
 from mlrt.execution.context import CallContext
 from mlrt.execution.device_runner import runner_of
+from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt.ir import device_ops
 from mlrt.ir.device_ops import DeviceRegion
 from mlrt.ir.graph import Op, Signature
 from mlrt.ir.op_ids import OpId
+from mlrt.values import ownership
 from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.types import TensorList
 from mlrt_ops.xla import devices
 from mlrt_scheduler import forks, semaphores
 from mlrt_scheduler.futures import Frame
-from mlrt_scheduler.runners.dispatch import start_task
+from mlrt_scheduler.policy import HEAVY_NS
+from mlrt_scheduler.runners.resuming_runner import ResumingRunner
 from mlrt_scheduler.semaphores import Permit, Semaphore
 from mlrt_scheduler.tasks import Task
 from mlrt_scheduler.urgency import Urgency
@@ -41,6 +44,7 @@ from mlrt_scheduler.urgency import Urgency
 # One runs while the next is being prepared. An urgent launch would have to wait for any more.
 LAUNCHES_IN_FLIGHT = 2
 _MAX_INLINE_DOWNLOAD_BYTES = 1 << 16  # Handing a smaller one to a thread would take longer.
+_MIN_DOWNLOAD_BYTES = 1 << 14  # What each counts for at least, since each waits for the device.
 _LAST_INDEX = 2**31 - 1  # Of an `OpId` that comes after all the ops of its function.
 
 
@@ -69,8 +73,8 @@ class DeviceQueue:
 
 
 _queues: dict[str, DeviceQueue] = {}
-_running = threading.Condition()  # Guards `_threads`.
-_threads = 0  # How many are inside XLA.
+_threads_in_xla: list[None] = []  # An item for each.
+_RUNNER = ResumingRunner()
 _is_forked = False
 
 
@@ -89,21 +93,16 @@ def _forbid_devices() -> None:
 @atexit.register
 def _wait_for_threads() -> None:
     """A cancelled call may have left a thread in XLA, which would crash as Python shuts down."""
-    if not _is_forked:
-        with _running:
-            _running.wait_for(lambda: not _threads)
+    while _threads_in_xla and not _is_forked:
+        time.sleep(0.001)
 
 
 def _counted(function: Callable[[], Any]) -> Any:
-    global _threads
-    with _running:
-        _threads += 1
+    _threads_in_xla.append(None)
     try:
         return function()
     finally:
-        with _running:
-            _threads -= 1
-            _running.notify_all()
+        _threads_in_xla.pop()
 
 
 def on_thread(
@@ -126,7 +125,7 @@ def on_thread(
     # The task takes over the permit, since its function goes on after a cancellation.
     work = functools.partial(_counted, function)
     task = Task(call, work, contextvars.Context(), description, release)
-    yield start_task(task, "thread")
+    yield task.start(_RUNNER)
     if task.signal.error is not None:
         raise task.signal.error
     return task.signal.value
@@ -149,7 +148,7 @@ def launch(
     _shed_if_late(call, queue, compiled.seconds)
     permit = queue.request(call.urgency, compiled.seconds)
     turn = permit, functools.partial(queue.release, permit)
-    run = functools.partial(runner.run, operands, call)
+    run = functools.partial(runner.run, operands, call, compiled)
     frame = on_thread(call, f"a launch on {queue.name}", run, turn)
     return (yield from _logged(call, op_id, frame))
 
@@ -159,7 +158,7 @@ def _shed_if_late(call: CallContext, queue: DeviceQueue, seconds: float) -> None
     ticket = getattr(call, "ticket", None)  # See `mlrt.runtime.shedding`.
     if ticket is None or ticket.timeout is None or not ticket.function.may_drop_late:
         return
-    left_s, backlog_s = call.urgency.deadline - perf_counter(), queue.backlog_s(call.urgency)
+    left_s, backlog_s = call.urgency.deadline - time.perf_counter(), queue.backlog_s(call.urgency)
     if backlog_s and backlog_s + seconds > left_s:
         ticket.shedder.count += 1
         limit, own, wait = (
@@ -172,8 +171,10 @@ def _shed_if_late(call: CallContext, queue: DeviceQueue, seconds: float) -> None
 
 
 def _logged(call: CallContext, op_id: OpId | None, frame: Frame) -> Frame:
-    if op_id is None:
-        return (yield from frame)
+    return frame if op_id is None else _logging(call, op_id, frame)
+
+
+def _logging(call: CallContext, op_id: OpId, frame: Frame) -> Frame:
     start = call.trace.started(OpStarted(op_id))
     result = yield from frame
     call.trace.op_ended(op_id, start)
@@ -186,18 +187,12 @@ def to_device(
     operands: list[Any],
     *,
     device: str,
-    by_launch: bool,
     op_id: OpId | None,
     kept: list[DeviceTensor] | None,
 ) -> Frame:
-    """Run `xla.to_device`. For a constant, `kept` holds its copy from one call to the next.
-
-    A profiled call leaves no transfer to its launch, so as to time it.
-    """
+    """Run `xla.to_device`. For a constant, `kept` holds its copy from one call to the next."""
     if kept:
         return kept.copy()
-    if by_launch and op_id is None:
-        return operands
     target = devices.by_name()[queue_of(device).name]
     if all(type(x) is DeviceTensor and x.device is target for x in operands):
         return operands
@@ -209,13 +204,29 @@ def to_device(
     return results
 
 
-def _remote_tensors(value: Any) -> Iterator[DeviceTensor]:
-    """Yield the tensors in a value whose elements the host does not have."""
-    if isinstance(value, TensorList):
-        for item in value.items():
-            yield from _remote_tensors(item)
-    elif type(value) is DeviceTensor and value.host is None:
-        yield value
+def _remote_tensors(values: Sequence[Any]) -> list[DeviceTensor]:
+    """Return the tensors in some values whose elements the host does not have."""
+    tensors = []
+    for value in values:
+        if type(value) is DeviceTensor and value.host is None:
+            tensors.append(value)
+        elif isinstance(value, TensorList):
+            tensors += _remote_tensors(value.items())
+    return tensors
+
+
+def is_quick_to_fetch(values: Sequence[Any], copies: bool = False) -> bool:
+    """Whether any thread can afford to bring values to the host, and with `copies` to copy them."""
+    downloaded_bytes = 0
+    for tensor in _remote_tensors(values):
+        # An input may be the result of the user's own work in JAX, which has not ended.
+        if tensor.is_shared and not tensor.array.is_ready():
+            return False
+        if not tensor.device.shares_host_memory:
+            downloaded_bytes += max(tensor.nbytes, _MIN_DOWNLOAD_BYTES)
+    if copies and sum(map(ownership.size_in_bytes, values)) >= HEAVY_NS * COPY_BYTES_PER_NS:
+        return False
+    return downloaded_bytes <= _MAX_INLINE_DOWNLOAD_BYTES
 
 
 def on_host(value: Any) -> Any:
@@ -231,15 +242,25 @@ def to_host(
     call: CallContext, depth: int, operands: Sequence[Any], *, op_id: OpId | None = None
 ) -> Frame:
     """Run `xla.to_host`."""
-    remote = [tensor for value in operands for tensor in _remote_tensors(value)]
-    copied_bytes = sum(x.nbytes for x in remote if not x.device.shares_host_memory)
-    # An input may be the result of the user's own work in JAX, which has not ended.
-    is_quick = copied_bytes <= _MAX_INLINE_DOWNLOAD_BYTES and all(
-        x.array.is_ready() for x in remote
-    )
-    if not remote or (is_quick and op_id is None):
+    if is_quick_to_fetch(operands) and (op_id is None or not _remote_tensors(operands)):
         return list(map(on_host, operands))
     frame = on_thread(call, "a transfer to the host", lambda: list(map(on_host, operands)))
+    return (yield from _logged(call, op_id, frame))
+
+
+def transfer_outputs(
+    call: CallContext,
+    move: Callable[[Sequence[Any]], Any],
+    values: Sequence[Any],
+    is_quick: bool,
+    op_id: OpId | None,
+) -> Frame:
+    """Return `move(values)`, which puts outputs where the caller gets them."""
+    if op_id is not None and not _remote_tensors(values):
+        op_id = None
+    if is_quick and op_id is None:
+        return move(values)
+    frame = on_thread(call, "a transfer of the outputs", lambda: move(values))
     return (yield from _logged(call, op_id, frame))
 
 
@@ -250,11 +271,16 @@ def return_op_id(signature: Signature) -> OpId:
     )
 
 
-def frame_of(op: Op, op_id: OpId | None) -> Callable[..., Frame]:
-    """Return the function that makes the frame of one of `device_ops`, for generated code."""
+def frame_of(op: Op, op_id: OpId | None) -> Callable[..., Frame] | None:
+    """Return the function that makes the frame of one of `device_ops`, for generated code.
+
+    Returns None for a transfer that is left to its launch. A profiled call has none, to time them.
+    """
     if op.definition is device_ops.TO_DEVICE:
         is_constant = all(value.constant is not None for value in op.operands)
+        if op.attributes["by_launch"] and op_id is None:
+            return None
         kept: list[DeviceTensor] | None = [] if is_constant else None
-        return functools.partial(to_device, **op.attributes, op_id=op_id, kept=kept)
+        return functools.partial(to_device, device=op.attributes["device"], op_id=op_id, kept=kept)
     frame: Any = launch if op.definition is device_ops.LAUNCH else to_host
     return functools.partial(frame, **op.attributes, op_id=op_id)

@@ -167,28 +167,18 @@ class Engine:
             entry, log = self.observe(entry)
             if log is not None:
                 log.blocks, log.timeout = True, timeout
-        if entry.inline_form and not (has_futures or self.closed or self.admission):
+        if not (has_futures or self.closed or self.admission):
             results = entry.inline_path.try_run(entry.inline_form, self, arguments, timeout, log)
             if results is not None:
                 if log is None:
                     return entry.named_outputs(results, arguments)
                 return _inline_outputs(entry, results, arguments, log)
-        if entry.is_one_launch and not (has_futures or priority or log):
-            results = self._try_launch(entry, arguments, timeout)
-            if results is not None:
-                return entry.named_outputs(results, arguments)
         waits = has_futures or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(
                 "run_sync would block the loop that this call needs: use `await program.run(...)`"
             )
         return self._block_on(entry, arguments, timeout, priority, has_futures, log, waits)
-
-    def _try_launch(self, entry: Any, arguments: Sequence[Any], timeout: float | None) -> Any:
-        """Return the results of a placed call that needs no scheduler, or else None."""
-        if self.closed or self.admission or untraced_deadline.time_left(timeout) is not None:
-            return None
-        return entry.try_launch(arguments, self.inline_context)
 
     @interrupts.protect
     def _block_on(

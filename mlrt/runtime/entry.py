@@ -19,7 +19,7 @@ from mlrt.plan.native_mode import NativeMode
 from mlrt.plan.native_region import NativeRegion
 from mlrt.plan.planner import plan_module
 from mlrt.runtime.binding import InputBinder
-from mlrt.runtime.inline_call import InlinePath
+from mlrt.runtime.inline_call import InlineFormPath, InlinePath
 from mlrt.values import maps, ownership
 from mlrt_ops.core import types
 from mlrt_ops.core.types import FreshResults
@@ -35,7 +35,8 @@ class Entry(InputBinder):
 
     Attributes:
         plan: The execution plan of that code.
-        inline_form: None if every call needs the scheduler.
+        inline_form: None if the function has none.
+        inline_path: Runs the calls that need no scheduler.
         checks_numerics: Whether a NaN or an infinity fails the call. See `with_checks`.
         source_module: The module before it was placed on devices, if it was.
         placements: Its placed forms, by device and `keep_on_device`. See `mlrt.runtime.variants`.
@@ -43,7 +44,7 @@ class Entry(InputBinder):
 
     _streaming: _StreamingCode
     # `PlacedEntry` describes these.
-    is_placed = is_one_launch = keeps_outputs = False
+    is_placed = keeps_outputs = False
     host_reasons: Mapping[tuple[Location, str], str] = {}
 
     def __init__(
@@ -56,7 +57,8 @@ class Entry(InputBinder):
         self._keyed_outputs = [port for port in self.signature.results if port.keys is not None]
         self._use_code(linked, unlogged=None)
         plan = linked.plan.functions[name]
-        self.inline_path = InlinePath(name, plan.inline.light_budget_ns if plan.inline else 0)
+        light_budget_ns = plan.inline.light_budget_ns if plan.inline else 0
+        self.inline_path: InlinePath = InlineFormPath(name, light_budget_ns)
         # A function with one output and no effects has nothing left to do once it has that output.
         self.gives_outputs_at_once = plan.whole is not None and len(self.outputs) == 1
         # A fresh result is a new array, and needs no copy. The serial body shows that best, since
@@ -125,10 +127,10 @@ class Entry(InputBinder):
         """Return the generator that takes futures, and fulfils a promise for each output."""
         return self._streaming.logged if self._is_logged else self._streaming.unlogged
 
-    def export(self, call: Any, positions: Sequence[int], values: Sequence[Any]) -> Frame:
-        """Return the outputs at `positions`, once they are where the caller gets them."""
+    def export(self, call: Any, position: int, value: Any) -> Frame:
+        """Return an output of a call that may still be running, once it is where users get it."""
         yield from ()
-        return values
+        return value
 
     def named_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         """Return the outputs by name, in the form that users get."""

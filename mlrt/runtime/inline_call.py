@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
@@ -46,8 +46,23 @@ class _Backoff:
             self.penalty = min(_MAX_SKIPPED_CALLS, (self.penalty + 1) * _BACKOFF_FACTOR)
 
 
-class InlinePath:
-    """The inline path of one exported function. Races between threads only affect its backoff."""
+class InlinePath(Protocol):
+    """The way in which one exported function runs without the scheduler, if it can."""
+
+    def try_run(
+        self,
+        form: InlineForm | None,
+        services: Services,
+        arguments: Sequence[Any],
+        timeout: float | None,
+        log: Recording | None,
+        may_block: bool = True,
+    ) -> list[Any] | None:
+        """Return the results, or None if the call needs the scheduler. Raises the call's error."""
+
+
+class InlineFormPath:
+    """The inline path on the host. Races between threads only affect its backoff."""
 
     def __init__(self, name: str, light_budget_ns: float) -> None:
         self._name, self._light_budget_ns = name, light_budget_ns
@@ -55,17 +70,16 @@ class InlinePath:
 
     def try_run(
         self,
-        form: InlineForm,
+        form: InlineForm | None,
         services: Services,
         arguments: Sequence[Any],
         timeout: float | None,
         log: Recording | None,
         may_block: bool = True,
     ) -> list[Any] | None:
-        """Return the results, or None if the call needs the scheduler. Raises the call's error.
-
-        The light attempt is written out here, since a tiny call would notice one more frame.
-        """
+        """The light attempt is written out here, since a tiny call would notice one more frame."""
+        if form is None:
+            return None
         context, budget_ns = services.inline_context, self._light_budget_ns
         if timeout is not None:
             if not timeout:

@@ -9,27 +9,25 @@ from typing import Any
 
 from mlrt.batching.batcher import batcher_of, set_batcher
 from mlrt.codegen.linker import LinkedModule
-from mlrt.errors import Error, InputError, escape_controls
+from mlrt.errors import InputError, escape_controls
 from mlrt.execution import launches
-from mlrt.execution.context import CallContext, InlineContext
-from mlrt.execution.device_runner import Compiled, runner_of
+from mlrt.execution.context import CallContext
 from mlrt.ir import control, device_ops
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Module
-from mlrt.ir.kernel_errors import kernel_error
+from mlrt.ir.op_ids import OpId
 from mlrt.plan.devices.rewrite import PlacedModule, place
 from mlrt.plan.planner import plan_module
 from mlrt.runtime.binding import InputBinder
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.inline_launch import InlineLaunch
 from mlrt.values import ownership
-from mlrt_ops.core import constant_folding, types
+from mlrt_ops.core import types
 from mlrt_ops.core.device_tensor import HOST, DeviceTensor
-from mlrt_ops.core.types import RuleError, TensorList
+from mlrt_ops.core.types import FreshResults, RuleError, TensorList
 from mlrt_ops.host import garbage
 from mlrt_ops.xla import devices, kernels
-from mlrt_scheduler import interrupts
 from mlrt_scheduler.futures import Frame
-from mlrt_scheduler.urgency import ROUTINE
 
 
 def adopt(argument: Any) -> Any:
@@ -58,7 +56,7 @@ class PlacedEntry(Entry):
 
     Attributes:
         keeps_outputs: Whether its outputs are `jax.Array`s.
-        is_one_launch: Whether it does nothing else, so that `try_launch` applies.
+        single_launch: As in `PlacedModule`.
         host_reasons: As in `PlacedModule`.
     """
 
@@ -74,9 +72,13 @@ class PlacedEntry(Entry):
         self.source_module, self.host_reasons = source, placed.host_reasons
         self._streaming.use_source(source, lambda module, root: _place(module, root, device).module)
         self.scalar_inputs = InputBinder(source, name).scalar_inputs
-        self._single_launch = placed.single_launch
-        self.gives_outputs_at_once = self.is_one_launch = placed.single_launch is not None
-        self._checked_code: object = None
+        self.single_launch = placed.single_launch
+        self.gives_outputs_at_once = placed.single_launch is not None
+        self._choose_inline_path()
+
+    def _choose_inline_path(self) -> None:
+        if self.single_launch is not None:
+            self.inline_path = InlineLaunch(self.single_launch, self.signature, self._for_caller)
 
     def _use_code(self, linked: LinkedModule, unlogged: Entry | None) -> None:
         super()._use_code(linked, unlogged)
@@ -88,6 +90,7 @@ class PlacedEntry(Entry):
         other = copy.copy(self)
         other._use_code(self._linked, unlogged=self)  # So that they share the streaming form.
         other.keeps_outputs, other._is_logged = True, False
+        other._choose_inline_path()
         return other
 
     def convert(self, index: int, argument: Any, sizes: dict[str, int]) -> Any:
@@ -102,94 +105,65 @@ class PlacedEntry(Entry):
     def _run_and_export(
         self, generator: Callable[..., Frame], call: CallContext, *arguments: Any
     ) -> Frame:
-        results = yield generator(call, *arguments)
-        return (yield from self.export(call, range(len(self.outputs)), results or []))
+        results = (yield generator(call, *arguments)) or []
+        if self.keeps_outputs:
+            is_distinct = len(set(map(id, results))) == len(results)
+            is_quick = is_distinct and all(map(self._is_fresh, results)) and not self._keyed_outputs
+        else:
+            is_quick = launches.is_quick_to_fetch(results, copies=True)
+        op_id = self._return_op_id
+        return (
+            yield from launches.transfer_outputs(call, self._for_caller, results, is_quick, op_id)
+        )
 
-    def export(self, call: CallContext, positions: Sequence[int], values: Sequence[Any]) -> Frame:
-        """Move the outputs at `positions` to where the caller gets them, and return them."""
-        if not self.keeps_outputs:
-            op_id = launches.return_op_id(self.signature) if self._is_logged else None
-            return (yield from launches.to_host(call, 0, values, op_id=op_id))
-        move = functools.partial(self._exported, positions, values)
-        is_ready = len(set(map(id, values))) == len(values) and all(map(self._is_fresh, values))
-        if is_ready and not self._keyed_outputs:
-            return move()
-        return (yield from launches.on_thread(call, "a transfer of the outputs", move))
+    def export(self, call: CallContext, position: int, value: Any) -> Frame:
+        if not self.keeps_outputs or self.signature.results[position].keys is not None:
+            return (yield from launches.to_host(call, 0, [value], op_id=self._return_op_id))[0]
+        # Launches that are still to come may read it, so the caller must not get it to delete.
+        move = functools.partial(self._kept, value, is_in_use=True)
+        return (yield from launches.on_thread(call, "a copy of an output", move))
+
+    @property
+    def _return_op_id(self) -> OpId | None:
+        is_timed = self._is_logged and not self.keeps_outputs
+        return launches.return_op_id(self.signature) if is_timed else None
 
     def _is_fresh(self, value: Any) -> bool:
         is_private = type(value) is DeviceTensor and not value.is_shared
         return is_private and self.device in (HOST, value.device.name)
 
-    def _exported(self, positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    def _for_caller(self, results: Sequence[Any]) -> list[Any]:
+        """Return the outputs of a call that has nothing left to do, in memory of their own."""
         if not self.keeps_outputs:
-            return list(map(launches.on_host, values))
-        ports = (self.signature.results[position] for position in positions)
+            return FreshResults(map(_taken_to_host, results))
         return [
             self._kept(value) if port.keys is None else launches.on_host(value)
-            for port, value in zip(ports, values, strict=True)
+            for port, value in zip(self.signature.results, results, strict=True)
         ]
 
-    def _kept(self, value: Any) -> Any:
+    def _kept(self, value: Any, is_in_use: bool = False) -> Any:
         """Return an output on the device, in memory of its own, so the caller may donate it."""
         if isinstance(value, TensorList):
-            return TensorList(list(map(self._kept, value.items())))
+            return TensorList([self._kept(item, is_in_use) for item in value.items()])
         if value is None or kernels.why_not_held(types.type_of(value)):
             return value
+        is_in_use = is_in_use and type(value) is DeviceTensor
         if self.device != HOST:
             value = devices.by_name()[self.device].receive(value)
         if type(value) is not DeviceTensor:
             return value
         device: Any = value.device
-        array, value.is_shared = device.duplicate(value) if value.is_shared else value.array, True
+        array = device.duplicate(value) if value.is_shared or is_in_use else value.array
+        value.is_shared = True
         return DeviceTensor(array, device, value.dtype, value.shape)
 
     def _detached_outputs(self, results: Sequence[Any], arguments: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.outputs, map(ownership.copy_for_user, results), strict=True))
 
-    @interrupts.protect
-    def try_launch(self, arguments: Sequence[Any], context: InlineContext) -> list[Any] | None:
-        """Run a function that is one launch on this thread, which would only wait in any case.
 
-        Returns None if it has to be compiled, or to wait its turn.
-        """
-        assert self._single_launch is not None
-        region, inputs, outputs = self._single_launch
-        runner, queue = runner_of(region), launches.queue_of(region.device)
-        operands = [arguments[position] for position in inputs]
-        for position in region.static_inputs:
-            operands[position] = launches.on_host(operands[position])
-        operands = list(runner.with_variables(operands))
-        compiled = runner.find(operands)
-        if compiled is None or not self._has_declared_types(compiled, arguments, outputs):
-            return None
-        permit = queue.request(ROUTINE, compiled.seconds)
-        try:
-            if not permit.signal.done:
-                return None
-            if (results := runner.launch(compiled, operands, context)) is None:
-                return None
-            return self._exported(range(len(outputs)), [results[position] for position in outputs])
-        except Error:
-            raise
-        except Exception as error:
-            name, location = device_ops.LAUNCH.name, region.ops[0].location
-            raise kernel_error(name, location, operands, error) from error
-        finally:
-            queue.release(permit)
-
-    def _has_declared_types(
-        self, compiled: Compiled, arguments: Sequence[Any], outputs: Sequence[int]
-    ) -> bool:
-        """Make the checks of the function's return in advance. They go by shapes alone."""
-        shapes = compiled, [getattr(x, "shape", None) for x in arguments]
-        if self._checked_code != shapes:
-            output_types, sizes = compiled.code.output_types, dict[str, int]()
-            results = (constant_folding.placeholder(output_types[at]) for at in outputs)
-            ports = (*self.signature.params, *self.signature.results)
-            try:
-                for value, port in zip((*arguments, *results), ports, strict=True):
-                    types.check(value, port.type, sizes)
-            except RuleError:
-                return False
-            self._checked_code = shapes
-        return True
+def _taken_to_host(value: Any) -> Any:
+    if type(value) is DeviceTensor:
+        return value.take_to_host()
+    if isinstance(value, TensorList):
+        return list(map(_taken_to_host, value.items()))
+    return ownership.copy_value(value)

@@ -34,6 +34,7 @@ class StreamingCall:
     def __init__(self, call: CallContext, entry: Entry, outputs: Sequence[Signal]) -> None:
         self._call, self._entry, self._outputs = call, entry, outputs
         self._sizes: dict[str, int] = {}  # The named sizes of the inputs that have arrived.
+        self._is_exported = False  # Whether the results are where the caller gets them.
         self._inputs = [new_future() for _ in entry.inputs]
         self._results = [new_future() for _ in outputs]
         # For each size that several inputs share, a future for any tensor of that length.
@@ -58,7 +59,7 @@ class StreamingCall:
                 generator = entry.link_streaming_form()
             yield generator(call, 0, *futures, *results)
         else:
-            values = yield entry.generator(call, 0, *arguments)
+            values, self._is_exported = (yield entry.generator(call, 0, *arguments)), True
             for result in results:
                 call.fulfil(result, values.pop(0))
         for stream in streams:
@@ -104,7 +105,8 @@ class StreamingCall:
             raise kernel_error("return", signature.location, [value], error) from error
         if self._entry.checks_numerics:
             numerics.check_output(signature, index, value)
-        (value,) = yield from self._entry.export(self._call, [index], [value])
+        if not self._is_exported:
+            value = yield from self._entry.export(self._call, index, value)
         yield 0 if type(value) is DeviceTensor else getattr(value, "nbytes", 0) // COPY_BYTES_PER_NS
         # Always a copy: other kernels may still be reading the value when the caller writes to it.
         port = signature.results[index]

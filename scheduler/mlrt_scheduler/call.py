@@ -15,8 +15,8 @@ and otherwise *light*. Light runs execute on whichever thread finds them. A stre
 heavy run becomes a *job*, which waits for a worker slot in the pool.
 
 The thread or task that made the call is its *owner*. Only the owner calls `poll`, which notices
-deadlock and cleans up. `activity` holds whatever may still touch the call's buffers: jobs and
-async tasks. A call ends only when that set is empty.
+deadlock and cleans up. `activity` holds whatever may still touch the call's buffers: jobs, async
+tasks and guests. A call ends only when that set is empty.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from threading import get_ident
 from time import perf_counter, sleep
 from types import GeneratorType
 from typing import Any
@@ -62,6 +63,19 @@ class State(enum.Enum):
     RUNNABLE = enum.auto()  # Poll again soon.
     WAITING = enum.auto()  # Sleep until `Call.notify` is called.
     ENDED = enum.auto()  # Take the outcome.
+
+
+class Guest:
+    """A thread that has finished a task, and runs the call's light work before it leaves.
+
+    Attributes:
+        next_task: A task that this work has started, and that the thread is to run next.
+        leaves_at: When it leaves other streams to the owner, so as not to delay that task.
+    """
+
+    next_task: Task | None = None
+    leaves_at = math.inf
+    needs_worker = False
 
 
 def _do_nothing() -> None:
@@ -104,6 +118,7 @@ class Call:
         "ready",
         "streams",
         "activity",
+        "guests",
         "_signal_waits",
         "_gil_released_at",
         "_woken",
@@ -138,7 +153,8 @@ class Call:
         self.attention = False  # While this is set, frames yield before every kernel.
         self.ready: deque[Stream] = deque()
         self.streams: dict[Stream, None] = {}  # An ordered set of those that have not ended.
-        self.activity: set[Job | Task] = set()
+        self.activity: set[Job | Task | Guest] = set()
+        self.guests: dict[int, Guest] = {}  # By thread.
         # Each stream that waits for a signal, with the callback that it subscribed.
         self._signal_waits: dict[Stream, Callable[[], None]] = {}
         self._woken: deque[Stream] = deque()  # Their signals are set. The owner makes them ready.
@@ -211,7 +227,9 @@ class Call:
                     if isinstance(job, Job):
                         job.wake()
             self.on_stop()
-            self.notify()
+            # Only a frame gives a result. Its thread wakes the owner once it has left `activity`.
+            if error is not None:
+                self.notify()
 
     def abandon(self) -> None:
         """Stop the call because its owner no longer wants the result."""
@@ -254,6 +272,31 @@ class Call:
         heavy: list[Stream] = self.context.copy().run(self._drain, job.stream)
         return heavy
 
+    def finish_and_resume(
+        self, guest: Guest, task: Task, value: Any, error: BaseException | None
+    ) -> None:
+        """Finish `task`, and run the streams that this makes ready, for one slice at most.
+
+        The thread must then run `guest.next_task`, if there is one, or else call `job_finished`.
+        """
+        # The guest registers before it looks, so it sees a stop, or else the owner waits for it.
+        self.activity.add(guest)
+        try:
+            # Searches for a cycle of waits count on no stream being resumed behind their back.
+            if self.stopped or self.may_cycle or self.heavy_ns == math.inf:
+                task.finish(value, error)
+                return
+            self.guests[thread := get_ident()] = guest
+            task.resolve(value, error)
+            heavy = self.context.copy().run(self._drain, None, guest)
+            del self.guests[thread]
+            if heavy:
+                self.pool.submit(self, heavy)
+        except BaseException as failure:  # No worker thread could start.
+            self.stop(failure)
+        finally:
+            self.activity.discard(guest)
+
     def ask_to_give_way(self, request: policy.GiveWay) -> None:
         """Tell the call's running jobs whether a more urgent one needs a slot."""
         self.gives_way = bool(request)
@@ -272,7 +315,7 @@ class Call:
             call.charge(service_s / len(self.works_for), queued_s)
 
     def job_finished(self) -> None:
-        """Wake the owner, if the job that a worker has just finished left it something to do."""
+        """Wake the owner, if a job or a guest that has just left gave it something to do."""
         if self.stopped or self.ready or self.needs_cycle_check or not self.activity:
             self.notify()
 
@@ -286,7 +329,7 @@ class Call:
         """Run `frame`, and stop the call with no error and with the frame's result."""
         self.stop(None, (yield frame))
 
-    def _drain(self, job_stream: Stream | None) -> list[Stream]:
+    def _drain(self, job_stream: Stream | None, guest: Guest | None = None) -> list[Stream]:
         """Run `job_stream`, if any, and then ready streams for one slice.
 
         Returns the streams that stopped at a heavy run, and so need a slot.
@@ -302,13 +345,19 @@ class Call:
                 self._explore_steps(self.choose, heavy)
             elif self.ready:
                 slice_end = perf_counter() + policy.SLICE_S
-                self._advance(self.ready.popleft, heavy, slice_end, False)  # Holds no slot.
+                pop = functools.partial(self._pop_for, guest) if guest else self.ready.popleft
+                self._advance(pop, heavy, slice_end, False)  # Holds no slot.
         except BaseException as error:
             self.stop(error)
         if self.trace:
             self.trace.mark(Mark.PAUSED)
         self.needs_cycle_check = self.may_cycle
         return heavy
+
+    def _pop_for(self, guest: Guest) -> Stream:
+        if perf_counter() > guest.leaves_at:
+            raise IndexError
+        return self.ready.popleft()
 
     def _explore_steps(self, choose: Callable[[int], int], heavy: list[Stream]) -> None:
         """Run a few ready streams that `choose` picks, each only as far as its next request."""
@@ -389,26 +438,29 @@ class Call:
         signal.subscribe(wake)
 
     def _wake(self, stream: Stream) -> None:
-        """Hand `stream` to the owner to resume. Runs on the thread that set the awaited signal."""
+        """Have `stream` resumed: by the thread that set its signal if a guest, or by the owner."""
         if self.trace:
             self.trace.mark(Mark.WOKEN, stream)
-        self._woken.append(stream)
-        self.notify()
+        if not (self.guests and get_ident() in self.guests):
+            self._woken.append(stream)
+            self.notify()
+        elif self._signal_waits.pop(stream, None):
+            self.ready.append(stream)
 
     def _wind_down(self) -> State:
         """Cancel a stopped call's jobs and tasks. Once none is left, close its streams."""
         if self.activity:
             self.pool.withdraw(self)
         for task in self.activity.copy():
-            if not isinstance(task, Job):
+            if isinstance(task, Task):
                 task.cancel()
         is_idle = not self.activity
         # Streams that wait for signals leave their queues now, not when the running kernels end.
-        while self._signal_waits:
-            stream, wake = self._signal_waits.popitem()
-            assert isinstance(stream.waiting, Signal)
-            stream.waiting.unsubscribe(wake)
-            stream.close()
+        for stream in self._signal_waits.copy():
+            if wake := self._signal_waits.pop(stream, None):  # Or else a guest has taken it.
+                assert isinstance(stream.waiting, Signal)
+                stream.waiting.unsubscribe(wake)
+                stream.close()
         if not is_idle:
             return State.WAITING
         for stream in self.streams:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from time import perf_counter
 
-from mlrt_scheduler.call import Call, Deadlock
+from mlrt_scheduler.call import Call, Deadlock, Guest
 from mlrt_scheduler.pool import Job
 
 _MIN_DELAY_S = 0.1  # Most waits end sooner, and then no search is needed.
@@ -39,8 +39,8 @@ class DeadlockWatch:
 
     def _search(self) -> None:
         call = self._call
-        # A job or a ready stream will run, and so ask for another check.
-        if any(isinstance(work, Job) for work in call.activity.copy()) or call.ready:
+        # A job, a guest or a ready stream will run, and so ask for another check.
+        if any(isinstance(work, Job | Guest) for work in call.activity.copy()) or call.ready:
             return
         began = perf_counter()
         if report := call.diagnose(call, False):  # False: a deadlock is only suspected.

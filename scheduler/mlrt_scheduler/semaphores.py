@@ -73,10 +73,12 @@ class Semaphore:
     def release(self, permit: Permit) -> None:
         """Forget `permit`, and grant the first waiting request if that makes room."""
         with self._lock:
+            self._granted.discard(permit)
+            if not self._waiting.items:
+                return
             self._waiting.advance(perf_counter())
             if permit in self._waiting.items:
                 self._waiting.remove(permit)
-            self._granted.discard(permit)
             if not self.waiting or len(self._granted) >= self.capacity:
                 return
             self._waiting.take(successor := self._waiting.first())

@@ -71,6 +71,11 @@ class Task:
 
     def finish(self, value: Any, error: BaseException | None) -> None:
         """Report that the function has ended, from any thread, and wake the call's owner."""
+        self.resolve(value, error)
+        self.call.notify()
+
+    def resolve(self, value: Any, error: BaseException | None) -> None:
+        """Do what `finish` does, for a caller that will wake the owner itself."""
         if self.on_exit is not None:
             self.on_exit()
         if self.call.stopped and isinstance(error, KeyboardInterrupt | SystemExit):
@@ -79,7 +84,6 @@ class Task:
         self.call.activity.discard(self)
         if not self.call.stopped:
             self.signal.set(value, error)
-        self.call.notify()
 
 
 class Runner(Protocol):

@@ -69,7 +69,7 @@ def test_weights_are_copied_once_and_freed_with_their_program(traffic):
     assert traffic.downloads == [(5, 16), (5, 16), (3, 16)]
     assert len(traffic.launches) == 4 and traffic.compiled == [DEVICE] * 2
     weight = weakref.ref(
-        source._entry.placements[DEVICE, False]._single_launch[0].runner._weights[0]
+        source._entry.placements[DEVICE, False].single_launch.region.runner._weights[0]
     )
     del source, placed
     gc.collect()
@@ -263,6 +263,37 @@ def test_kept_results_share_memory_with_nothing(timeout):
             values.append(jax.device_get(result).item())
             result.delete()
         assert values == [1, 2, 2, 2**40 + count, 7]
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+def test_a_download_from_a_gpu_is_the_output_unless_something_else_holds_it(monkeypatch, timeout):
+    downloads = {}
+
+    def download_as_from_a_gpu(device, array):
+        _, host = downloads.setdefault(id(array), (array, np.array(array)))
+        host.flags.writeable = False
+        return host
+
+    monkeypatch.setattr(devices.XlaDevice, "download", download_as_from_a_gpu)
+    state = mlrt.Variable(X)
+    placed = place(lambda x: (y := layer(x), y, state.assign_add(1)), timeout=timeout)
+    for count in (1, 2):
+        first, second, stored = placed(X).values()
+        is_download = [any(x is y for _, y in downloads.values()) for x in (first, second, stored)]
+        assert is_download == [True, False, False]
+        first[:] = stored[:] = 0
+        assert_close(second, layer(X))
+        assert_close(state.read(), X + count)
+
+
+async def test_a_started_call_goes_on_after_its_caller_deletes_an_output():
+    kept = place(lambda x, y: (h := layer(x), h + y), X, X, keep_on_device=True)
+    promise, future = mlrt.promise()
+    async with mlrt.open_runtime() as runtime:
+        outputs = runtime.start(kept, X, future)
+        (await outputs["output_0"]).delete()
+        promise.set(X)
+        assert_close(jax.device_get(await outputs["output_1"]), layer(X) + X)
 
 
 async def test_started_calls_chain_on_the_device(traffic):

@@ -1,6 +1,7 @@
 """Launches under the scheduler: overlap, deadlines, priorities, batches, items and failures."""
 
 import asyncio
+import math
 import threading
 import time
 
@@ -11,9 +12,13 @@ import trio
 import mlrt
 from mlrt.execution import launches
 from mlrt.execution.device_runner import runner_of
+from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.xla import executables
+from mlrt_scheduler import policy
+from mlrt_scheduler.call import Call
+from mlrt_scheduler.runners import resuming_runner
 from tests.devices.common import DEVICE
-from tests.devices.test_placement import ROWS, W, X, assert_close, layer, place
+from tests.devices.test_placement import ROWS, W, X, assert_close, layer, place, repeat
 from tests.helpers import gather
 
 
@@ -75,6 +80,37 @@ def test_under_asyncio():
         assert_close(outputs["output_0"], layer(X))
 
 
+async def test_one_thread_makes_a_chain_of_launches_while_the_owner_sleeps(monkeypatch):
+    monkeypatch.setattr(resuming_runner, "_MAX_DELAY_S", math.inf)
+    monkeypatch.setattr(policy, "SLICE_S", math.inf)
+    placed = place(lambda x, trips: repeat(lambda i, y: layer(y), x, trips), X, np.int64(0))
+    want = placed(X, 20)["output_0"]
+    polls, poll = [], Call.poll
+    monkeypatch.setattr(Call, "poll", lambda *x: polls.append(1) or poll(*x))
+    assert_close((await placed.run(X, 20))["output_0"], want)
+    # A thread that ends its task before the owner has begun to wait for it hands the stream back.
+    assert len(polls) < 20
+
+
+def test_a_light_kernel_after_a_launch_may_make_a_placed_call():
+    inner = place(layer, timeout=60)
+
+    @mlrt.kernel("app.nested", results=[ROWS], cost=1e-6)
+    def nested(x):
+        return inner(x)["output_0"]
+
+    assert_close(place(lambda x: layer(nested(layer(x))))(X)["output_0"], layer(layer(layer(X))))
+
+
+async def test_large_outputs_are_copied_off_the_loop(monkeypatch):
+    threads, take = [], DeviceTensor.take_to_host
+    monkeypatch.setattr(
+        DeviceTensor, "take_to_host", lambda x: threads.append(threading.get_ident()) or take(x)
+    )
+    outputs = await place(lambda x: np.broadcast_to(x, (1 << 20,)) + 1, np.float32([1])).run([1])
+    assert (outputs["output_0"] == 2).all() and threading.get_ident() not in threads != []
+
+
 def test_a_deadline_stops_further_launches(traffic):
     def forever(x):
         return mlrt.while_loop(lambda y: y.sum() < 1e9, layer, x)
@@ -120,7 +156,7 @@ async def test_urgent_launches_go_first_and_expired_ones_never_start(gate, monke
 async def test_a_call_is_shed_if_the_device_has_too_much_ahead_of_it(gate):
     placed = place(layer, X)
     placed(X)
-    runner_of(placed._entry.placements[DEVICE, False]._single_launch[0]).find([X]).seconds = 100
+    runner_of(placed._entry.placements[DEVICE, False].single_launch.region).find([X]).seconds = 100
     held = gate()
     async with mlrt.open_runtime(shed=True) as runtime, trio.open_nursery() as nursery:
         nursery.start_soon(runtime.run, placed, X)

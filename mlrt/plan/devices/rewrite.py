@@ -46,19 +46,31 @@ _LIST_KERNELS: dict[object, Sequence[int]] = {
 
 
 @attrs.frozen(eq=False)
+class SingleLaunch:
+    """The one launch of a function that does nothing else.
+
+    Attributes:
+        inputs: The position of each of the region's inputs among the function's parameters.
+        outputs: The position of each of the function's results among the region's outputs.
+    """
+
+    region: DeviceRegion
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+@attrs.frozen(eq=False)
 class PlacedModule:
     """A module with launches.
 
     Attributes:
         host_reasons: Why ops that were meant for a device are not there, by location and name.
-        single_launch: If the entry point does nothing but one launch on its inputs, that region;
-            the position of each of its inputs among the parameters; and that of each result among
-            its outputs.
+        single_launch: That of the entry point, if it is just one.
     """
 
     module: Module
     host_reasons: Mapping[tuple[Location, str], str]
-    single_launch: tuple[DeviceRegion, Sequence[int], Sequence[int]] | None
+    single_launch: SingleLaunch | None
 
 
 def place(module: Module, root: str, default: str) -> PlacedModule:
@@ -103,9 +115,7 @@ def _split_into_streams(module: Module, root: str) -> Module:
     return Module(functions)
 
 
-def _single_launch(
-    placed: Function, source: Function
-) -> tuple[DeviceRegion, Sequence[int], Sequence[int]] | None:
+def _single_launch(placed: Function, source: Function) -> SingleLaunch | None:
     ops = [op for op in placed.ops if op.definition not in (CONST, device_ops.TO_DEVICE)]
     ops = [op for op in ops if op.definition is not device_ops.TO_HOST]
     if [op.definition for op in ops] != [device_ops.LAUNCH]:
@@ -114,7 +124,7 @@ def _single_launch(
     if not set(region.outputs).issuperset(source.returns):
         return None
     inputs = list(map(source.params.index, region.inputs))
-    return region, inputs, list(map(region.outputs.index, source.returns))
+    return SingleLaunch(region, inputs, list(map(region.outputs.index, source.returns)))
 
 
 def _casts_container(op: Op) -> bool:

@@ -55,6 +55,15 @@ class DeviceTensor:
             self.host = self.device.download(self.array)
         return self.host
 
+    def take_to_host(self) -> Array:
+        """Return the elements in a writable array of the caller's own, once the call is over."""
+        is_private, array = self.host is None and not self.is_shared, self.to_host()
+        # A download from a GPU is a new array already. That from a CPU device is a view.
+        if is_private and array.flags.owndata and array.flags.c_contiguous:
+            array.flags.writeable = True
+            return array
+        return array.copy()
+
     def item(self) -> Any:
         """Return the only element, for a loop's condition that arrives through a promise."""
         return self.to_host().item()

@@ -6,8 +6,8 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -17,19 +17,27 @@ from mlrt_ops.core.device_tensor import DeviceTensor
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.types import RuleError
 
+Setting: TypeAlias = tuple[Any, object]  # One of JAX's, and a value for it.
+
 # JAX's platforms, and how the names of their devices begin.
 _PREFIXES = {"cuda": "cuda", "rocm": "rocm", "tpu": "tpu", "cpu": "xla-cpu"}
 _DLPACK_GPUS = (2, 10)  # The DLDeviceType values of CUDA and ROCm.
-_UNCHANGED = contextlib.nullcontext()
+_DOWNLOAD_SETTINGS = [(jax.transfer_guard_device_to_host, "allow")]
 _listing_lock = threading.Lock()
 
 
-def overriding(setting: Any, default: object) -> Any:
-    """Return a context in which one of JAX's settings has its default.
+def call_with(
+    settings: Sequence[Setting], function: Callable[..., Any], args: Sequence[Any]
+) -> Any:
+    """Call `function` with these values for some of JAX's settings, in this thread only.
 
-    Entering JAX's own context takes some 8 µs, so that is only done if the user has changed it.
+    Entering one of JAX's contexts takes some 8 µs, so that is only done where the value differs.
     """
-    return _UNCHANGED if setting.value in (None, default) else setting(default)
+    for index, (setting, value) in enumerate(settings):
+        if setting.value not in (None, value):
+            with setting(value):
+                return call_with(settings[index + 1 :], function, args)
+    return function(*args)
 
 
 class XlaDevice:
@@ -72,8 +80,8 @@ class XlaDevice:
     def download(self, array: Any) -> Array:
         """Return the elements of a `jax.Array`, read-only."""
         # `jax.device_get` would take 25 µs longer.
-        with overriding(jax.transfer_guard_device_to_host, "allow"):
-            return np.asarray(array)
+        host: Array = call_with(_DOWNLOAD_SETTINGS, np.asarray, (array,))
+        return host
 
     def duplicate(self, tensor: DeviceTensor) -> Any:
         """Return a `jax.Array` with the elements of `tensor`, in memory of its own."""

@@ -19,7 +19,7 @@ from jax.experimental import serialize_executable
 from mlrt_ops.core.types import TensorType
 from mlrt_ops.cpu import microkernels
 from mlrt_ops.cpu.llvm import code_cache
-from mlrt_ops.xla.devices import XlaDevice, overriding
+from mlrt_ops.xla.devices import Setting, XlaDevice, call_with
 
 # By default XLA may skip a rounding to 16 bits, and a fast minimum may drop a NaN.
 _OPTIONS: dict[str, Any] = {
@@ -27,6 +27,12 @@ _OPTIONS: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
     "xla_gpu_enable_fast_min_max": False,
 }
+_LAUNCH_SETTINGS: list[Setting] = [
+    # Passing a NumPy array is a transfer that the plan asks for, and `device_put` takes 60 µs.
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+]
 _CACHE = code_cache.Shelf("xla", max_files=512)
 _JAXLIB_VERSION = importlib.metadata.version("jaxlib")
 _log = logging.getLogger("mlrt")
@@ -58,6 +64,10 @@ class Executable:
     """A traced function, compiled for `device` or loaded from the persistent cache."""
 
     def __init__(self, traced: Any, device: XlaDevice) -> None:
+        self._settings = _LAUNCH_SETTINGS
+        # Without 64-bit types, JAX would narrow such arguments.
+        if any(x.dtype.itemsize >= 8 for x in (*traced.jaxpr.in_avals, *traced.jaxpr.out_avals)):
+            self._settings = [*_LAUNCH_SETTINGS, (jax.enable_x64, True)]
         with _tracing_settings():
             lowered = traced.lower()
             # JAX's cache has one folder for the whole process, so that is the user's to choose.
@@ -68,14 +78,7 @@ class Executable:
 
     def launch(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Run on `jax.Array`s and NumPy arrays, and block until the results are ready."""
-        # Passing a NumPy array is a transfer that the plan asks for, and `device_put` takes 60 µs.
-        with (
-            jax.enable_x64(True),
-            overriding(jax.transfer_guard_host_to_device, "allow"),
-            overriding(jax.debug_nans, False),
-            overriding(jax.debug_infs, False),
-        ):
-            results: Sequence[Any] = self._compiled(*arrays)
+        results: Sequence[Any] = call_with(self._settings, self._compiled, arrays)
         for result in results:
             result.block_until_ready()
         return results

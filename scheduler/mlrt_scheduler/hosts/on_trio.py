@@ -34,6 +34,8 @@ class _Wakeup:
         self._notified = False
 
     def notify(self) -> None:
+        if self._notified:  # Waking the loop again would be another system call.
+            return
         self._notified = True
         if self._sleeper is not None:
             with contextlib.suppress(trio.RunFinishedError):
