@@ -109,7 +109,11 @@ class Variable(NDArrayOperatorsMixin):
         return self._cell.in_place().dtype
 
     def read(self) -> Any:
-        """Return the current value, as a read-only array that later writes do not change."""
+        """Return the current value, as a read-only array that later writes do not change.
+
+        If a device wrote it last, this thread waits for its transfer. To spare an event loop that,
+        read it in a function: `await mlrt.function(variable.read).run()`.
+        """
         recorder = RECORDER.get()
         if recorder:
             return recorder.read_variable(self._cell)
@@ -155,7 +159,7 @@ class Variable(NDArrayOperatorsMixin):
         while True:
             old = cell.value
             new = self._checked_copy(change(old.view()))
-            if cell.swap(new, unless=lambda: cell.value is not old):  # noqa: B023
+            if cell.swap(new, unless=lambda: not cell.holds(old)):  # noqa: B023
                 return new.view()
 
     def assign_add(self, delta: Any) -> Any:
@@ -221,6 +225,8 @@ class Variable(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a variable has no attribute {name!r}")
+        if name in ("shape", "ndim", "size", "nbytes") and not RECORDER.get():
+            return getattr(self._cell.in_place(), name)  # With no transfer from a device.
         return getattr(self.read(), name)
 
     def __getitem__(self, key: Any) -> Any:

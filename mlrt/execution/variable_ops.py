@@ -38,6 +38,6 @@ def update(
         if not growth.is_grown(computed[0]):
             computed = ownership.detach(computed, operands)
         new = variable.admit(computed[0])
-        if variable.swap(new, unless=lambda: variable.value is not old or call.stopped):  # noqa: B023
+        if variable.swap(new, unless=lambda: not variable.holds(old) or call.stopped):  # noqa: B023
             return [new]
         yield BACK_EDGE

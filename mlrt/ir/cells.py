@@ -30,6 +30,7 @@ _serials = itertools.count()
 _VALUE = itertools.repeat("value")
 # One lock for all cells, so that a checkpoint or a fork sees them at one instant.
 _swap_lock = forks.wait_for(threading.RLock())
+any_written_on_device = False  # Until it is set, no read of a variable can need a transfer.
 
 
 @attrs.define(eq=False, repr=False)
@@ -84,6 +85,13 @@ class Cell:
                 assert self.resident is not None
                 return self.resident
             return self.resident if self.resident and self.resident.host is value else value
+
+    def holds(self, value: Array) -> bool:
+        """Whether `value` is still current. Unlike reading `self.value`, this never transfers."""
+        try:
+            return object.__getattribute__(self, "value") is value
+        except AttributeError:
+            return False
 
     def mirror(self, tensor: DeviceTensor, value: Array) -> DeviceTensor:
         """Note that `tensor` is a copy of `value`, in case that is still current. Returns it."""
@@ -182,7 +190,7 @@ def commit(
         views.append(array.view())
     with _swap_lock:
         for cell, old in expected:
-            if cell.value is not old:
+            if not (cell.value is old if cell.resident is None else cell.holds(old)):
                 return False
         if call.stopped:
             return False
@@ -207,6 +215,8 @@ def commit_on_device(
     call: Stoppable,
 ) -> bool:
     """Do as `commit` does, with values that stay on their device."""
+    global any_written_on_device
+    any_written_on_device = True
     with _swap_lock:
         if call.stopped or any(cell.in_place() is not old for cell, old in expected):
             return False

@@ -20,6 +20,7 @@ from mlrt.errors import Error, InputError, OverloadedError, escape_controls
 from mlrt.execution import diagnostics
 from mlrt.execution.context import CallContext, InlineContext
 from mlrt.execution.try_call_fallbacks import Fallbacks
+from mlrt.ir import cells
 from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime import untraced_deadline
 from mlrt.runtime.call_log import CallLog, profilers
@@ -214,7 +215,10 @@ class Engine:
         if log is not None:
             log.timeout = timeout
         # With `choose` set, `mlrt.testing` is exploring schedules, so the call needs the scheduler.
-        if entry.inline_form and not (has_futures or self.closed or self.admission or self.choose):
+        is_scheduled = has_futures or self.closed or self.admission or self.choose
+        if entry.inline_form and not (
+            is_scheduled or (cells.any_written_on_device and entry.variables_to_fetch())
+        ):
             path, form = entry.inline_path, entry.inline_form
             time_left = max(0, deadline - host.now()) if writes and deadline else timeout
             results = path.try_run(form, self, arguments, time_left, log, may_block=False)
@@ -262,6 +266,8 @@ class Engine:
             frame = StreamingCall(call, entry, signals).run(arguments)
         else:
             frame = entry.generator(call, 0, *arguments)
+        if cells.any_written_on_device and (values := entry.variables_to_fetch()):
+            frame = _run_after_fetching(call, values, frame)
         # A kernel's call runs in the kernel's slot, and its work is part of the kernel's.
         if self.shedder is not None and not self.pool.holds_slot():
             call.ticket = self.shedder.admit(call, entry, arguments, timeout)
@@ -334,6 +340,15 @@ def _run_after(call: Request, admitted: Signal, frame: Frame) -> Frame:
         yield admitted
     finally:
         call.charge(0, perf_counter() - call.began)
+    return (yield frame)
+
+
+def _run_after_fetching(call: Request, values: list[Any], frame: Frame) -> Frame:
+    """Bring variables' values to the host on a thread. Reading one is otherwise light work."""
+    from mlrt.execution import launches  # It imports JAX.
+
+    yield from launches.to_host(call, 0, values)
+    values.clear()
     return (yield frame)
 
 

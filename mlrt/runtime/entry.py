@@ -12,6 +12,7 @@ import numpy as np
 from mlrt.codegen.linker import LinkedModule
 from mlrt.execution import numerics
 from mlrt.execution.region_runner import RegionRunner
+from mlrt.ir import cells, control
 from mlrt.ir.effects import EffectSummary
 from mlrt.ir.graph import Location, Module, Signature
 from mlrt.passes.streaming_outputs import with_streaming_outputs
@@ -126,6 +127,21 @@ class Entry(InputBinder):
     def link_streaming_form(self) -> Callable[..., Frame]:
         """Return the generator that takes futures, and fulfils a promise for each output."""
         return self._streaming.logged if self._is_logged else self._streaming.unlogged
+
+    @forks.cached_property
+    def _host_reads(self) -> list[cells.Cell]:
+        ops = (op for function in self.module.bottom_up([self.name]) for op in function.ops)
+        readers = (control.READ_VARIABLE, control.UPDATE_VARIABLE)
+        return list({op.attributes["variable"] for op in ops if op.definition in readers})
+
+    def variables_to_fetch(self) -> list[Any]:
+        """Return the values of the variables that the host reads, if some are slow to transfer."""
+        from mlrt.execution import launches  # It imports JAX.
+
+        if all(cell.resident is None for cell in self._host_reads):
+            return []
+        values = cells.read_in_place(self._host_reads)
+        return [] if launches.is_quick_to_fetch(values) else values
 
     def export(self, call: Any, position: int, value: Any) -> Frame:
         """Return an output of a call that may still be running, once it is where users get it."""

@@ -207,6 +207,48 @@ def test_the_transfers_for_a_checkpoint_hold_up_no_write(monkeypatch):
     assert_close(values["state"], W * 2)
 
 
+@pytest.mark.parametrize("updater", ["variable", "program"])
+def test_an_update_that_a_device_overtakes_transfers_nothing_under_the_lock(monkeypatch, updater):
+    state = mlrt.Variable(W)
+    double = mlrt.function(lambda: state.assign(state * 2)).with_options(device=DEVICE)
+    download, admit, was_locked = devices.XlaDevice.download, cells.Cell.admit, []
+
+    def overtaken_once(cell, value):
+        monkeypatch.setattr(cells.Cell, "admit", admit)
+        double()
+        return admit(cell, value)
+
+    def recording_download(device, array):
+        was_locked.append(cells._swap_lock._is_owned())
+        return download(device, array)
+
+    monkeypatch.setenv("MLRT_NATIVE", "0")
+    add = mlrt.trace(state.assign_add, W) if updater == "program" else state.assign_add
+    monkeypatch.setattr(devices.XlaDevice, "download", recording_download)
+    monkeypatch.setattr(cells.Cell, "admit", overtaken_once)
+    add(W)
+    assert was_locked == [False]
+    assert_close(state.read(), W * 3)
+
+
+async def test_a_call_on_the_host_fetches_a_large_variable_off_the_loop(monkeypatch):
+    state = mlrt.Variable(np.zeros(1 << 16, "f4"))
+    step = mlrt.function(lambda: state.assign(state + 1)).with_options(device=DEVICE)
+    readers = [mlrt.function(lambda: state[0] + 0), mlrt.function(state.read)]
+    download, threads = devices.XlaDevice.download, []
+    monkeypatch.setattr(devices.by_name()[DEVICE], "shares_host_memory", False)
+    monkeypatch.setattr(
+        devices.XlaDevice,
+        "download",
+        lambda *x: threads.append(threading.get_ident()) or download(*x),
+    )
+    for count, read in enumerate(readers * 2, start=1):
+        await step.run()
+        assert state.shape == (1 << 16,)
+        assert (await read.run() == count).all()
+    assert len(threads) == 4 and threading.get_ident() not in threads
+
+
 async def test_concurrent_updates_are_atomic():
     total = mlrt.Variable(np.zeros(100, "i8"))
     add = mlrt.function(lambda x: total.assign_add(x)[0])
