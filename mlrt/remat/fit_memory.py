@@ -62,7 +62,8 @@ class MemoryReport:
 
     def __str__(self) -> str:
         serial_note = work_note = ""
-        if self.serial_peak_before_bytes != self.peak_before_bytes:
+        # One native plan can need less than its kernels would one by one, and overlaps nothing.
+        if self.serial_peak_before_bytes < self.peak_before_bytes:
             serial_note = f"{formatting.size(self.serial_peak_before_bytes)} if nothing overlaps"
         if self.added_work_s:
             kernels = formatting.plural(self.recomputed_kernels, "kernel")

@@ -209,7 +209,7 @@ def _add_parameters(
         if isinstance(leaf, Input):
             param = scope.builder.parameter(leaf.type)
             param.name = name
-            scope.trace.has_number_inputs |= leaf.weak
+            scope.trace.has_scalar_inputs |= not leaf.mutable
             params.append(param)
             leaf = leaf.tracer_for(param)
         leaves.append(leaf)

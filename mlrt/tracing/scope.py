@@ -108,7 +108,7 @@ class Trace:
         self.fatal_error: TraceError | None = None  # See `uncatchable_error`.
         # The errors for sizes that NumPy has read as 0, and has yet to hand back. See `Tracer`.
         self.unclaimed_sizes: list[TraceError] = []
-        self.has_number_inputs = False  # Whether a Python number among the arguments is traced.
+        self.has_scalar_inputs = False  # Whether a number or a string argument is traced.
         # The functions that were copied in from other modules (see `linking`).
         self.linked: dict[tuple[Module, str, str], FunctionRef] = {}
         self.batchers: dict[str, Batcher] = {}  # Of linked functions, by their callees' new names.

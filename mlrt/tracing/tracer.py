@@ -204,6 +204,8 @@ class Tracer(NDArrayOperatorsMixin):
                 "np.asarray(a, like=x), or pass `like=x` if the function takes it. Wrap code that "
                 "needs real arrays in @mlrt.kernel."
             )
+        elif current().trace.has_scalar_inputs and is_scalar(self) and not isinstance(self, Size):
+            instead += " If it is an argument that never changes, bind it with functools.partial."
         raise uncatchable_error(problem, instead)
 
     def __bool__(self) -> NoReturn:
@@ -286,11 +288,6 @@ class WeakScalar(Tracer):
 
     def write(self, new: Tracer) -> None:
         raise trace_error("this writes to a number, which is not an array")
-
-    def _raise_uncatchable(self, problem: str, instead: str) -> NoReturn:
-        if self._scope.trace.has_number_inputs and not isinstance(self, Size):
-            instead += " If it is an argument that never changes, bind it with functools.partial."
-        super()._raise_uncatchable(problem, instead)
 
     # The user's code may compute with a number's digits, so formatting one needs its value.
 

@@ -100,6 +100,11 @@ def lift(leaf: Any) -> Any:
         )
     if isinstance(leaf, PLAIN):
         return leaf
+    if inspect.isgenerator(leaf) or inspect.isasyncgen(leaf):
+        raise trace_error(
+            "traced code cannot return a generator",
+            "Return a list; or, to stream results, write mlrt.emit(value) in place of `yield`.",
+        )
     raise trace_error(
         f"traced code cannot return or pass on a value of type {type(leaf).__name__}",
         "Use arrays and numbers, alone or in tuples, lists, dicts and dataclasses. "

@@ -207,3 +207,16 @@ def test_an_onnx_model_inside_a_traced_function(minilm):
     ids = np.array([[101, 7592, 2088, 102]])
     compiled = mlrt.function(embed, signatures=[(TensorSpec(("texts", "length"), "int64"),)])
     np.testing.assert_allclose(compiled(ids), embed(ids), atol=1e-5)
+
+
+def test_branches_and_fallbacks_may_give_different_strings():
+    names = np.array(["a", "b"], object)
+
+    @mlrt.function
+    def label(i):
+        name = mlrt.try_call(lambda: np.asarray(names, like=i)[i], "unknown")
+        return name, mlrt.cond(i > 0, lambda: ("up", "same"), lambda: ("down", "same"))
+
+    assert label(np.array(0)) == ("a", ("down", "same"))
+    assert label(np.array(5)) == ("unknown", ("up", "same"))
+    assert label.cached_traces == 1

@@ -220,6 +220,22 @@ def state_changes_its_nesting(x):
     return mlrt.while_loop(lambda s: s["a"].sum() < 0, lambda s: (s["a"],), {"a": x})  # here
 
 
+@case("got tensor<i64> and tensor<3xi64> at 1.n")
+def state_changes_its_rank(x):
+    state = True, {"n": 0}
+    return mlrt.while_loop(lambda s: s[0], lambda s: (False, {"n": x.argmax(0)}), state)  # here
+
+
+@case("a list of 0.*mlrt.TensorList")
+def state_is_a_growing_list(x):
+    return mlrt.while_loop(lambda rows: x.sum() > 0, lambda rows: [*rows, x], [])  # here
+
+
+@case("expected one value, got a list")
+def fallback_is_a_list(x):
+    return mlrt.try_call(np.abs, [], x)  # here
+
+
 @case("3.*2")
 def shapes_differ(x):
     return x @ OUTSIDE  # here
@@ -272,6 +288,12 @@ def test_an_error_inside_a_library_names_the_line_that_called_it():
         mlrt.trace(f, X)
 
 
+@pytest.mark.parametrize("option", [True, 2, "a"])
+def test_an_option_that_trace_made_an_input_can_be_bound(option):
+    with pytest.raises(mlrt.TraceError, match="bind it with functools.partial"):
+        mlrt.trace(lambda x, mode: x if mode == option else -x, X, option)
+
+
 def test_numpys_own_complaint_about_zeros_is_not_hidden():
     with pytest.raises(TypeError, match="flaot32"):
         mlrt.trace(lambda x: np.zeros(x.shape, "flaot32", like=x), ROWS)
@@ -301,6 +323,7 @@ def test_what_a_program_cannot_return_or_change():
     for function, argument, message in [
         (lambda x: f"total: {x.sum()}", X, "formatted from a traced value"),
         (lambda x: {x.shape[0]}, X, "cannot return .* type set"),
+        (lambda x: (yield x), X, "generator\n(.*\n)?.*mlrt.emit"),
         (forever, X, "calls itself.*\n.*mlrt.while_loop"),
         (extends, {"x": X}, "changes a list, dict or dataclass"),
     ]:

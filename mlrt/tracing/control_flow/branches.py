@@ -15,14 +15,14 @@ from mlrt.tracing import size_names, untraced
 from mlrt.tracing.control_flow.trees import (
     as_flag,
     build_tree,
-    common_type,
+    common_types,
     lift_leaves,
     mark_aliases,
     snapshot,
     traced_values,
 )
 from mlrt.tracing.errors import trace_error, usage_error, user_location
-from mlrt.tracing.scope import ACTIVE, current
+from mlrt.tracing.scope import ACTIVE, Scope, current
 from mlrt.tracing.tracer import (
     Tracer,
     asarray,
@@ -181,9 +181,8 @@ class _Branches:
                     self._structure = pytrees.flatten(result)[1]
                 self._leaves.append(lift_leaves(self._structure, result, _BRANCH_RULE))
                 snapshots.append([snapshot(leaf) for leaf in self._leaves[-1]])
-        self._leaf_types = [
-            common_type(leaves, _BRANCH_RULE) for leaves in zip(*snapshots, strict=True)
-        ]
+        _trace_differing_strings(scopes, snapshots)
+        self._leaf_types = common_types(self._structure, snapshots, _BRANCH_RULE)
         self._returns: list[list[Value]] = []
         for scope, leaves in zip(scopes, snapshots, strict=True):
             with scope.recording():
@@ -202,3 +201,13 @@ class _Branches:
         size_names.inherit(op_results, origins)
         mark_aliases(tree, self._leaves)
         return tree
+
+
+def _trace_differing_strings(scopes: Sequence[Scope], results: Sequence[list[Any]]) -> None:
+    """In the branches' flattened `results`, make a tracer of each string that not all return."""
+    for index, leaves in enumerate(list(zip(*results, strict=True))):
+        if not all(isinstance(leaf, str) and leaf == leaves[0] for leaf in leaves):
+            for scope, result in zip(scopes, results, strict=True):
+                if isinstance(result[index], str):
+                    with scope.recording():
+                        result[index] = asarray(result[index])

@@ -13,7 +13,7 @@ from mlrt.tracing.control_flow.loop_types import LeafType, LeafTypes, LoopTypes
 from mlrt.tracing.control_flow.trees import (
     as_flag,
     build_tree,
-    common_type,
+    common_types,
     lift_leaves,
     mark_aliases,
     snapshot,
@@ -93,7 +93,7 @@ class _WhileLoop:
     def emit(self) -> Any:
         """Add the loop to the scope around it, and return the final state."""
         outer = self._outer
-        initial_types = [common_type([leaf], _LOOP_RULE) for leaf in self._initial_leaves]
+        initial_types = common_types(self._structure, [self._initial_leaves], _LOOP_RULE)
         loop = LoopTypes.for_current_loop(outer, initial_types)
         scope, state_types = loop.find_fixed_point(outer, initial_types, self._trace_body)
         with scope.recording():
@@ -138,8 +138,7 @@ class _WhileLoop:
             leaves = [snapshot(leaf) for leaf in pytrees.flatten(state)[0]]
             next_state = invoke_trip(self._body, state)
             self._next_leaves = lift_leaves(self._structure, next_state, _LOOP_RULE)
-            pairs = zip(leaves, self._next_leaves, strict=True)
-            common = [common_type(pair, _LOOP_RULE) for pair in pairs]
+            common = common_types(self._structure, [leaves, self._next_leaves], _LOOP_RULE)
         visible_type = self._outer.visible_type
         return [leaf and LeafType(visible_type(leaf.type), leaf.weak) for leaf in common]
 

@@ -41,9 +41,19 @@ def as_flag(condition: Any) -> Value:
 def lift_leaves(structure: pytrees.Structure, tree: Any, rule: str) -> list[Any]:
     """The leaves of `tree` as tracers. If it does not nest as `structure`, `rule` is broken."""
     try:
-        return [lift(leaf) for leaf in pytrees.leaves_like(structure, tree)]
+        leaves = pytrees.leaves_like(structure, tree)
     except ValueError as error:
-        raise trace_error(f"{rule}: {error}") from None
+        advice = "For a list whose length varies, use mlrt.TensorList."
+        raise trace_error(f"{rule}: {error}", advice if "a list of" in str(error) else "") from None
+    for leaf, place in zip(leaves, _places(structure), strict=True):
+        if pytrees.parts(leaf):
+            raise trace_error(f"{rule}: expected one value{place}, got a {type(leaf).__name__}")
+    return [lift(leaf) for leaf in leaves]
+
+
+def _places(structure: pytrees.Structure) -> list[str]:
+    """For each leaf, the words that locate it in an error, such as " at 1.ids"."""
+    return [f" at {pytrees.format_path(path)}" if path else "" for path in pytrees.paths(structure)]
 
 
 def snapshot(leaf: Any) -> Any:
@@ -53,14 +63,23 @@ def snapshot(leaf: Any) -> Any:
     return make_tracer(leaf.value, weak=isinstance(leaf, WeakScalar))
 
 
-def common_type(leaves: Sequence[Any], rule: str) -> LeafType | None:
-    """The type that covers all of `leaves`, or None if they are equal and not traced.
+def common_types(
+    structure: pytrees.Structure, trees: Sequence[Sequence[Any]], rule: str
+) -> list[LeafType | None]:
+    """For each leaf of `structure`, the type that covers it in all `trees`, which are flattened.
 
-    If there is no such type, the error quotes `rule`.
+    That is None for a leaf that is equal in all and not traced. An error quotes `rule`.
     """
+    return [
+        _common_type(leaves, rule, place)
+        for place, *leaves in zip(_places(structure), *trees, strict=True)
+    ]
+
+
+def _common_type(leaves: Sequence[Any], rule: str, place: str) -> LeafType | None:
     if not all(isinstance(leaf, Tracer) for leaf in leaves):
         if any(isinstance(leaf, Tracer) or leaf != leaves[0] for leaf in leaves):
-            raise trace_error(f"{rule}: got {' and '.join(map(repr, leaves))} in one place")
+            raise trace_error(f"{rule}: got {' and '.join(map(repr, leaves))}{place}")
         return None
     first, *others = _promoted_types(leaves)
     common = first
@@ -71,7 +90,7 @@ def common_type(leaves: Sequence[Any], rule: str) -> LeafType | None:
                 raise RuleError
         except RuleError:
             raise trace_error(
-                f"{rule}: got {first} and {other} in one place",
+                f"{rule}: got {first} and {other}{place}",
                 "Make their dtypes and numbers of dimensions agree: see astype and np.zeros_like.",
             ) from None
     return LeafType(common, weak=all(isinstance(leaf, WeakScalar) for leaf in leaves))

@@ -196,6 +196,8 @@ class Replicas:
         def split_leaf(leaf: Any) -> Any:
             if (array := _as_component(leaf)) is None:
                 return None
+            if type(array) in NUMBERS:
+                raise usage_error("split takes arrays, not numbers: pass np.asarray of a list")
             split_axis = _normalize_axis(axis, np.ndim(array), "split")
             part_size = array.shape[split_axis] // self._count
             remainder = array.shape[split_axis] % self._count  # This many parts are one longer.
