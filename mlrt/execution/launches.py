@@ -138,7 +138,7 @@ def launch(
     runner, queue = runner_of(region), queue_of(region.device)
     all_operands = runner.with_variables(operands)
     if (compiled := runner.find(all_operands)) is None:
-        compile_id = op_id and attrs.evolve(op_id, name="xla.compile")
+        compile_id = op_id and attrs.evolve(op_id, name=device_ops.COMPILE)
         compile = functools.partial(runner.compile, all_operands, call)
         compiled = yield from _logged(call, compile_id, on_thread(call, "XLA to compile", compile))
     variables = all_operands[len(operands) :]

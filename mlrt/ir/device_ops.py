@@ -67,3 +67,5 @@ TO_DEVICE = Control(
 )
 TO_HOST = Control("xla.to_host", _transfer_rule, waits=True)
 ALL = (LAUNCH, TO_DEVICE, TO_HOST)
+COMPILE = "xla.compile"  # What a profile calls the compiling that a launch waits for.
+LOGGED_NAMES = frozenset({COMPILE, *(op.name for op in ALL)})
