@@ -23,6 +23,7 @@ from mlrt.execution.variable_ops import COPY_BYTES_PER_NS
 from mlrt_ops.core import types
 from mlrt_ops.core.symbolic import actual
 from mlrt_ops.cpu.commands import Command, CommandList
+from mlrt_ops.lowering.views import Buffer
 from mlrt_scheduler.policy import HEAVY_NS
 
 _PRICED_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # And each power of two from there on.
@@ -122,16 +123,8 @@ class BatchCosts:
         plan, rates = step.plan.features, self._machine.rates
         footprint = plan.footprint + step.outside
         own = [x for phase in plan.phases for x in phase if not x.is_shared]
-        # The rows of each product are copied to a common buffer, and its results back.
-        staged_bytes = sum(
-            actual(command.row_count * x.columns) * x.itemsize
-            for command in _products(step)
-            for x in command.arrays
-            if x.buffer.constant is None
-        )
-        stages_ns = calls * (
-            sum(rates.alone(x, footprint).ns * step.plan.runs_of(x.origin) for x in own)
-            + staged_bytes * (rates["reload.20"] + rates["write.20"])
+        stages_ns = calls * sum(
+            rates.alone(x, footprint).ns * step.plan.runs_of(x.origin) for x in own
         )
         share, part = math.ceil(calls / workers) / calls, 1 / workers
         stages_serial = (share - part) / (1 - part) if workers > 1 else 1
@@ -160,9 +153,10 @@ def _products(step: BeginPass) -> list[Command]:
 def _for_calls(command: Command, calls: int) -> Command:
     """Return a shared product for the rows of so many calls."""
     rows = actual(command.row_count) * calls
-    arrays = [
-        x.with_dense_rows(rows) if x.buffer.constant is None else x.copy() for x in command.arrays
-    ]
+    arrays = [x.copy() for x in command.arrays]
+    for x in (arrays[0], arrays[-1]):  # The calls' rows of A and of C, as if side by side.
+        row_bytes = x.columns * x.itemsize
+        x.buffer, x.offset, x.row_strides = Buffer(rows * row_bytes), 0, (row_bytes,)
     return attrs.evolve(command, rows=(rows,), arrays=arrays, ns=actual(command.ns) * calls)
 
 

@@ -13,9 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.symbolic import all_same, same
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.microkernels import ElementwiseKernel, GatherKernel, GemmKernel, Microkernel
 from mlrt_ops.lowering.views import Buffer, Sizes, View, coalesce_axes
 
@@ -55,14 +53,6 @@ class Access:
 
     def copy(self) -> Access:
         return copy.copy(self)
-
-    def with_dense_rows(self, rows: int) -> Access:
-        """The same access to one axis of rows in a new temporary, each on a cache line."""
-        other, lines = self.copy(), ceil_div(self.columns * self.itemsize, CACHE_LINE)
-        pitch = (lines | 1) * CACHE_LINE  # With an odd number, rows compete for no cache set.
-        other.buffer, other.offset, other.row_strides = Buffer(rows * pitch), 0, (pitch,)
-        other.column_stride = self.itemsize if self.columns > 1 else 0
-        return other
 
     def has_same_rows(self, rows: Sizes, other: Access, other_rows: Sizes) -> bool:
         """Whether two accesses of a buffer cover the same elements in each row, one by one."""

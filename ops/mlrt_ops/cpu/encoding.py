@@ -21,7 +21,7 @@ A plan's encoding is a flat sequence of phases. A `SegmentRecord` selects a rang
     │  │       gather             GatherParams
     │  │       trees              TreeParams
     │  │       box selection      BoxSelectionParams
-    │  │       stage              StageParams, and a StagedArray for each array but the last
+    │  │       stage              StageParams
     │  │       round blocks       RoundBlocksParams
     │  │       narrow GEMM        NarrowGemmParams
     │  │       stencil            StencilParams, StencilAxis [3], StencilRun [runs]
@@ -255,6 +255,13 @@ class GemmParams(NamedTuple):
     blocks: int
 
 
+class RowAddresses(NamedTuple):
+    """Where one row of an indirect GEMM is, in A and in C."""
+
+    a: int
+    c: int
+
+
 class GemmBlock(NamedTuple):
     """A part of the reduction axis k whose share of a panel of B stays in cache."""
 
@@ -338,14 +345,7 @@ class StageParams(NamedTuple):
     """The parameters of the microkernel that runs a stage of several calls: see `shared_passes`."""
 
     stage: int  # Its number, which is also that of the product after it.
-
-
-class StagedArray(NamedTuple):
-    """How the rows of one array of a shared product are copied to or from the common buffer."""
-
-    position: int  # Among the product's arrays.
-    row_bytes: int
-    pitch: int  # From row to row of the common buffer.
+    has_product: int  # 0 for the last stage.
 
 
 class CallRecord(NamedTuple):

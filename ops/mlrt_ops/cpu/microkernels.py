@@ -126,6 +126,7 @@ class GemmKernel:
     strided_a: bool = False  # In a "gemm", the elements of a row of A are not adjacent.
     blockwise: bool = False  # Each block of k is summed apart, and then added to C, for accuracy.
     has_epilogue: bool = False  # See `epilogue`. It adds two arrays before C.
+    indirect: bool = False  # In place of both A and C, it gets a table of `RowAddresses`.
 
     @property
     def panel_width(self) -> int:
@@ -314,11 +315,8 @@ class BoxSelectionKernel:
 class StageKernel:
     """Runs each merged call's own work between two shared matmuls. See `shared_passes`.
 
-    It also copies each call's rows out of the earlier matmul's result, and into the next's input.
+    It then lists the `RowAddresses` of the call's rows, for the next matmul.
     """
-
-    results: int  # The arrays to copy from the product before the stage,
-    operands: int  # and to the one after it.
 
 
 Microkernel: TypeAlias = (

@@ -5,9 +5,9 @@ assembled for sharing has each such product in a phase of its own, called a *sha
 phases before, between and after the products are its *stages*.
 
 To run several calls together, a *lockstep plan* alternates between two kinds of phase. In the
-first, each call runs its own next stage, and copies its rows of the next product's operands to a
-common buffer. In the second, the product runs once, on all the rows. No row of a product depends
-on the others, so every call gets the very bits that it would get alone.
+first, each call runs its own next stage, and lists the addresses of its rows of the next product.
+In the second, the product runs once, on all the listed rows, which stay in the calls' own buffers.
+No row of a product depends on the others, so every call gets the very bits that it would get alone.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from mlrt_ops.core.dtypes import I64, Array
 from mlrt_ops.core.size_program import MISS, SizeProgram
 from mlrt_ops.core.symbolic import ShapeEnv, actual, any_symbolic, is_symbolic, nominal, same
 from mlrt_ops.cpu.commands import Access, Command, CommandList
-from mlrt_ops.cpu.encoding import WORD_BYTES, CallRecord, CommandRecord, StagedArray, StageParams
-from mlrt_ops.cpu.microkernels import StageKernel
+from mlrt_ops.cpu.encoding import WORD_BYTES, CallRecord, CommandRecord, RowAddresses, StageParams
+from mlrt_ops.cpu.microkernels import GemmKernel, StageKernel
 from mlrt_ops.cpu.thread_pool import Segment
 from mlrt_ops.lowering.views import View
 
@@ -34,7 +34,6 @@ from mlrt_ops.lowering.views import View
 _MAX_ROWS = 64
 _MAX_PLANS = 16  # For each sequence of products: a few sizes of batch recur.
 _NOMINAL_CALLS, _NOMINAL_ROWS = 8, 48
-_BYTE = np.dtype(np.uint8)
 
 
 def mark_shared_products(commands: CommandList) -> None:
@@ -54,11 +53,13 @@ def _can_share(command: Command) -> bool:
     """Whether `command` multiplies a few evenly spaced rows with constant weights."""
     if not command.is_contraction or len(command.rows) > 1 or command.overwrites:
         return False
-    if not _is_weight(command.weights) or nominal(command.row_count) > _MAX_ROWS:
+    if nominal(command.row_count) > _MAX_ROWS:
         return False
-    staged = [x for x in command.arrays if not _is_weight(x)]
-    sizes = [command.columns, command.reused_bytes, *command.params, *(x.columns for x in staged)]
-    return not any_symbolic(sizes) and all(map(_is_own_row, staged))
+    a, *constants, c = command.arrays
+    sizes = [command.columns, command.reused_bytes, *command.params, a.columns, c.columns]
+    if any_symbolic(sizes) or not all(map(_is_weight, constants)):
+        return False
+    return _is_own_row(a) and _is_own_row(c)
 
 
 def _is_weight(x: Access) -> bool:
@@ -79,14 +80,23 @@ class _Product:
     def __init__(self, command: Command, stage_ns: float) -> None:
         self.stage_ns = stage_ns  # Of the stage before it, for one call.
         self._row_ns = nominal(command.ns) / max(1, nominal(command.row_count))
-        arrays = [x if _is_weight(x) else x.with_dense_rows(0) for x in command.arrays]
-        self._command = attrs.evolve(command, rows=(0,), arrays=arrays, ns=0, is_shared=False)
+        self._itemsize = command.output.itemsize
+        assert isinstance(command.microkernel, GemmKernel)
+        self._command = attrs.evolve(
+            command,
+            microkernel=attrs.evolve(command.microkernel, indirect=True),
+            rows=(0,),
+            arrays=command.inputs[1:],  # The constants.
+            ns=0,
+            is_shared=False,
+        )
 
-    def for_rows(self, rows: int) -> Command:
-        """The command for `rows` rows. It has new buffers for its operands and its result."""
-        command = self._command
-        arrays = [x.copy() if _is_weight(x) else x.with_dense_rows(rows) for x in command.arrays]
-        return attrs.evolve(command, rows=(rows,), arrays=arrays, ns=rows * self._row_ns)
+    def on_rows(self, row_table: View) -> Command:
+        """The command for the rows whose `RowAddresses` are in `row_table`."""
+        a, c, rows = Access(row_table, "row"), Access(row_table, "row"), row_table.shape[0]
+        a.follows_columns, c.column_stride = False, self._itemsize
+        arrays = [a, *(x.copy() for x in self._command.arrays), c]
+        return attrs.evolve(self._command, rows=(rows,), arrays=arrays, ns=rows * self._row_ns)
 
 
 def _key(command: Command) -> Hashable:
@@ -173,14 +183,14 @@ class SharedWeights:
     def _lockstep_commands(self, calls: int, rows: Sequence[int]) -> CommandList:
         width = len(CallRecord._fields) + len(rows)
         table = View.operand(0, I64, (calls, width), (width * WORD_BYTES, WORD_BYTES))
-        commands, earlier = CommandList(), None
+        commands = CommandList()
         for index, product in enumerate(self._products):
-            command = product.for_rows(rows[index])
-            commands.add(_stage_command(table, index, earlier, command, product.stage_ns))
+            row_table = View.new(I64, (rows[index], len(RowAddresses._fields)))
+            commands.add(_stage_command(table, index, row_table, product.stage_ns))
             commands.origin += 1  # A profile knows each step by its position.
-            commands.add(earlier := command)
+            commands.add(product.on_rows(row_table))
             commands.origin += 1
-        commands.add(_stage_command(table, len(rows), earlier, None, self._last_stage_ns))
+        commands.add(_stage_command(table, len(rows), None, self._last_stage_ns))
         return commands
 
 
@@ -203,25 +213,17 @@ def statuses(table: Array) -> list[int]:
     return table[:, CallRecord._fields.index("status")].tolist()  # type: ignore[no-any-return]
 
 
-def _stage_command(
-    table: View, index: int, before: Command | None, after: Command | None, ns: float
-) -> Command:
-    """The command in which each call runs its stage between two products."""
-    results = [(len(before.inputs), before.output)] if before else []
-    operands = [
-        pair for pair in enumerate(after.inputs if after else ()) if not _is_weight(pair[1])
-    ]
-    params, arrays, calls = list(StageParams(stage=index)), [], table.shape[0]
-    for position, x in (*results, *operands):
-        params += StagedArray(position, x.columns * x.itemsize, pitch=x.row_strides[0])
-        arrays.append(Access(View(x.buffer, 0, _BYTE, (calls, 1), (0, 0)), "any"))
+def _stage_command(table: View, index: int, row_table: View | None, ns: float) -> Command:
+    """The command in which each call runs a stage, and lists its rows of any product after it."""
+    calls = table.shape[0]
+    listed = View((table if row_table is None else row_table).buffer, 0, I64, (calls, 1), (0, 0))
     return Command(
-        StageKernel(len(results), len(operands)),
+        StageKernel(),
         (calls,),
         1,
-        [*arrays, Access(table, "row")],
+        [Access(listed, "any"), Access(table, "row")],
         ns * calls,
-        params,
+        StageParams(stage=index, has_product=int(row_table is not None)),
         splits_columns=False,
         runs_alone=True,
     )

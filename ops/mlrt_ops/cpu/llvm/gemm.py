@@ -22,7 +22,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from mlrt_ops.cpu.arena import CACHE_LINE
-from mlrt_ops.cpu.encoding import GemmBlock, GemmParams, GemmRun, size_in_bytes
+from mlrt_ops.cpu.encoding import GemmBlock, GemmParams, GemmRun, RowAddresses, size_in_bytes
 from mlrt_ops.cpu.llvm import narrow_math, primitives
 from mlrt_ops.cpu.llvm.builder import (
     I32,
@@ -60,7 +60,29 @@ def generate(kernel: GemmKernel) -> ir.Module:
     return _Generator(kernel).generate()
 
 
-def emit_row_table(module: MicrokernelModule, params: RecordPointer) -> Int:
+class Rows:
+    """Finds the rows of A and C. They are evenly spaced, but for an indirect kernel or a `walk`."""
+
+    def __init__(
+        self, module: MicrokernelModule, kernel: GemmKernel, walk: RecordPointer | None
+    ) -> None:
+        self._a, self._c, self._is_indirect = module.arrays[0], module.arrays[-1], kernel.indirect
+        self._table = None if walk is None or kernel.indirect else _emit_row_table(module, walk)
+
+    def of_a(self, row: Int) -> Int:
+        """The address of a row of A."""
+        if self._is_indirect:
+            return RecordPointer(RowAddresses, self._a.row(row)).a
+        return self._a.row(row) if self._table is None else self._table.word(row)
+
+    def offset_in_c(self, row: Int) -> Int:
+        """What to add to the start of the array C, for a row's first column in this tile."""
+        if self._is_indirect:  # C is the table again, moved along by the tile's first column.
+            return RecordPointer(RowAddresses, self._a.row(row)).c - self._a.start
+        return row * self._c.row_stride
+
+
+def _emit_row_table(module: MicrokernelModule, params: RecordPointer) -> Int:
     """Fills a table on the stack with the address of each row of A, and returns its address."""
     fn, rows, a = module.fn, module.rows, module.arrays[0]
     table = fn.stack_words(MAX_TILE_ROWS)
@@ -92,7 +114,7 @@ class _Generator:
     def __init__(self, kernel: GemmKernel) -> None:
         self._module = MicrokernelModule(3 + Epilogue.ARRAYS * kernel.has_epilogue)
         self._fn, self._kernel = self._module.fn, kernel
-        self._a, self._b, *_, self._c = self._module.arrays
+        _, self._b, *_, self._c = self._module.arrays
         self._epilogue = Epilogue(self._module) if kernel.has_epilogue else None
         self._params = params = RecordPointer(GemmParams, (self._epilogue or self._module).params)
         self._scalar = primitives.element_type(kernel.dtype)
@@ -111,7 +133,7 @@ class _Generator:
     def generate(self) -> ir.Module:
         fn, kernel, b = self._fn, self._kernel, self._b
         rows, columns, width = self._module.rows, self._module.columns, kernel.panel_width
-        self._row_table = emit_row_table(self._module, self._params)
+        self._rows = Rows(self._module, kernel, self._params)
         cursor, steps_done = IntVariable(fn, self._params.end), IntVariable(fn, 0)
         self._prefetch_stride = self._choose_prefetch_stride()
         # Without a contraction there is little to read twice, so A is read in memory order.
@@ -175,7 +197,7 @@ class _Generator:
     def _emit_register_tile(self, rows: Sequence[Int], panel: _PanelBlock) -> None:
         """Emits one register tile: starts its accumulators, runs one block of k, and stores C."""
         fn, kernel = self._fn, self._kernel
-        a_rows = [self._row_table.word(row) + panel.a_offset for row in rows]
+        a_rows = [self._rows.of_a(row) + panel.a_offset for row in rows]
         identity = fn.splat(self._scalar(_IDENTITIES.get(kernel.mode, 0.0)), kernel.lanes)
         accumulators = [[Variable(fn, identity) for _ in self._vector_offsets] for _ in rows]
 
@@ -188,7 +210,7 @@ class _Generator:
                 for index in range(kernel.tile_vectors)
             ]
             for row, vectors in zip(rows, accumulators, strict=True):
-                start = panel.c + row * self._c.row_stride
+                start = panel.c + self._rows.offset_in_c(row)
                 for total, offset, mask in zip(vectors, self._vector_offsets, masks, strict=True):
                     yield total, start + offset, mask
 

@@ -96,7 +96,7 @@ def generate_microkernel(kernel: Microkernel) -> Any:
     if isinstance(kernel, BoxSelectionKernel):
         return box_selection.generate(kernel)
     if isinstance(kernel, StageKernel):
-        return lockstep.generate(kernel)
+        return lockstep.generate()
     return data_movement.generate_transpose()
 
 

@@ -1,7 +1,7 @@
 """Generates the microkernel that runs one stage of each call's own plan. See `shared_passes`.
 
-Its rows are calls. Its arrays are the earlier product's result, the next product's operands, and a
-table with a `CallRecord` for each call.
+Its rows are calls. Its arrays are the next product's table of `RowAddresses`, which it fills in,
+and a table with a `CallRecord` for each call.
 """
 
 from __future__ import annotations
@@ -13,63 +13,54 @@ from mlrt_ops.cpu.encoding import (
     ArrayRecord,
     CallRecord,
     CommandRecord,
+    RowAddresses,
     SegmentRecord,
-    StagedArray,
     StageParams,
     StageRecord,
     size_in_bytes,
 )
 from mlrt_ops.cpu.failure import Status
 from mlrt_ops.cpu.llvm import driver
-from mlrt_ops.cpu.llvm.builder import I64, FunctionBuilder, Index, Int, RecordPointer, raw
+from mlrt_ops.cpu.llvm.builder import FunctionBuilder, Index, Int, RecordPointer, raw
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
-from mlrt_ops.cpu.microkernels import StageKernel
 
 
-def generate(kernel: StageKernel) -> ir.Module:
-    count = kernel.results + kernel.operands
-    module = MicrokernelModule(count + 1)
+def generate() -> ir.Module:
+    module = MicrokernelModule(2)
     fn, params = module.fn, RecordPointer(StageParams, module.params)
+    row_table, calls = module.arrays
     run, _ = driver.emit_run(fn.function.module)
     stage_bytes = size_in_bytes(StageRecord) + size_in_bytes(SegmentRecord)
-    with fn.range(0, module.rows) as row:
-        call = RecordPointer(CallRecord, module.arrays[-1].row(row))
-
-        def copy(index: int, product: Int, is_result: bool) -> None:
-            staged = RecordPointer(StagedArray, params.end + index * size_in_bytes(StagedArray))
-            position = RecordPointer(StageRecord, call.stages + product * stage_bytes).product
-            command = RecordPointer(CommandRecord, call.encoding + position * WORD_BYTES)
-            common = module.arrays[index].start + call.end.word(product) * staged.pitch
-            _copy_rows(fn, call, command, staged, common, is_result)
-
-        # A call that has failed goes no further. The products then read stale rows for it.
+    with fn.range(0, module.rows) as index:
+        call = RecordPointer(CallRecord, calls.row(index))
+        stage = RecordPointer(StageRecord, call.stages + params.stage * stage_bytes)
+        # A call that has failed goes no further. The products still work on its stale rows, in
+        # buffers that the batch keeps alive and that a failed call never gives back for reuse.
         with fn.ir.if_then(call.status.equals(Status.OK)):
-            for index in range(kernel.results):
-                copy(index, params.stage - 1, is_result=True)
-            segment = RecordPointer(StageRecord, call.stages + params.stage * stage_bytes).end
             no_queue = no_rest = 0
-            arguments: list[Index] = [call.encoding, call.arrays, segment, no_queue]
+            arguments: list[Index] = [call.encoding, call.arrays, stage.end, no_queue]
             arguments += call.cancel_flag, call.times, module.scratch, no_rest
-            status = fn.ir.call(run.function, list(map(raw, arguments)))
-            call.store(status=Int(fn, status))
-            for index in range(kernel.results, count):
-                copy(index, params.stage, is_result=False)
+            call.store(status=Int(fn, fn.ir.call(run.function, list(map(raw, arguments)))))
+        with fn.ir.if_then(params.has_product > 0):
+            product = RecordPointer(CommandRecord, call.encoding + stage.product * WORD_BYTES)
+            first_row = call.end.word(params.stage)
+            _list_rows(fn, call, product, row_table.start + first_row * size_in_bytes(RowAddresses))
     return module.finish()
 
 
-def _copy_rows(
-    fn: FunctionBuilder,
-    call: RecordPointer,
-    command: RecordPointer,
-    staged: RecordPointer,
-    common: Int,
-    is_result: bool,
+def _list_rows(
+    fn: FunctionBuilder, call: RecordPointer, product: RecordPointer, table: Int
 ) -> None:
-    """Copies between one array of a call's own product, which has one row axis, and `common`."""
-    rows, records = command.end.word(0), command.end + WORD_BYTES
-    array = RecordPointer(ArrayRecord, records + staged.position * size_in_bytes(ArrayRecord))
-    stride = (records + command.arrays * size_in_bytes(ArrayRecord)).word(staged.position)
-    own = driver.array_address(fn, call.arrays, array.base) + array.offset
+    """Stores at `table` the `RowAddresses` of a call's own `product`, which has one row axis."""
+    rows, records = product.end.word(0), product.end + WORD_BYTES
+    strides = records + product.arrays * size_in_bytes(ArrayRecord)
+
+    def start_and_stride(position: Index) -> tuple[Int, Int]:
+        array = RecordPointer(ArrayRecord, records + position * size_in_bytes(ArrayRecord))
+        start = driver.array_address(fn, call.arrays, array.base) + array.offset
+        return start, strides.word(position)
+
+    (a, a_stride), (c, c_stride) = start_and_stride(0), start_and_stride(product.arrays - 1)
     with fn.range(0, rows) as row:
-        ends = (own + row * stride).value, (common + row * staged.pitch).value
-        fn.call("memcpy", I64, *(ends if is_result else ends[::-1]), staged.row_bytes.value)
+        record = RecordPointer(RowAddresses, table + row * size_in_bytes(RowAddresses))
+        record.store(a=a + row * a_stride, c=c + row * c_stride)

@@ -24,7 +24,7 @@ from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import WORD_BYTES, NarrowGemmParams, RowWalk
 from mlrt_ops.cpu.llvm import narrow_math
 from mlrt_ops.cpu.llvm.builder import I8, I32, I64, Int, IntVariable, RecordPointer, Value, Variable
-from mlrt_ops.cpu.llvm.gemm import emit_row_table
+from mlrt_ops.cpu.llvm.gemm import Rows
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.llvm.narrow_math import FLOAT, I16, filled
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel, RoundBlocksKernel
@@ -64,8 +64,12 @@ class _Generator(abc.ABC):
 
     def __init__(self, kernel: NarrowGemmKernel) -> None:
         self._module, self._kernel = MicrokernelModule(3 + kernel.has_offsets), kernel
-        self._fn, (self._a, self._b, *_, self._c) = self._module.fn, self._module.arrays
+        self._fn, (_, self._b, *_, self._c) = self._module.fn, self._module.arrays
         self._params = RecordPointer(NarrowGemmParams, self._module.params).load_all()
+        after_params = RecordPointer(NarrowGemmParams, self._module.params).end
+        walk = RecordPointer(RowWalk, after_params)  # Only a windowed kernel has these two.
+        self._run_offsets = walk.end
+        self._rows = Rows(self._module, kernel, walk if kernel.windowed else None)
         self._floats, self._words = (ir.VectorType(type, kernel.lanes) for type in (FLOAT, I32))
         self._vector_bytes = 4 * kernel.lanes
         self._ahead = IntVariable(self._fn, 0)  # The next address of B to prefetch.
@@ -130,7 +134,7 @@ class _Generator(abc.ABC):
             for index in range(vectors):
                 mask = fn.mask_below(chunk.columns - index * lanes, lanes) if is_partial else None
                 for row, totals in zip(rows, tile, strict=True):
-                    start = chunk.c + row * self._c.row_stride
+                    start = chunk.c + self._rows.offset_in_c(row)
                     yield totals[index], start + index * self._vector_bytes, mask
 
         with fn.ir.if_else(chunk.columns < vectors * lanes) as (partial, full):
@@ -242,7 +246,7 @@ class _Widening(_Generator):
 
     def _emit_direct(self, chunk: _Chunk, rows: Sequence[Int]) -> None:
         tile = self._new_tile(len(rows), self._kernel.panel_vectors, self._floats)
-        a_rows = [self._a.row(row) for row in rows]
+        a_rows = list(map(self._rows.of_a, rows))
         self._for_steps(chunk, lambda at, weights: self._accumulate(tile, a_rows, at, 0, weights))
         self._add_to_c(chunk, rows, tile)
 
@@ -261,7 +265,7 @@ class _Widening(_Generator):
 
     def _emit_buffered(self, chunk: _Chunk, rows: Sequence[Int], buffer: Int) -> None:
         fn, kernel = self._fn, self._kernel
-        a_rows, end = [self._a.row(row) for row in rows], chunk.end * 4
+        a_rows, end = list(map(self._rows.of_a, rows)), chunk.end * 4
         width, line_bytes = kernel.tile_vectors * kernel.lanes, 4 * kernel.panel_width
         with fn.range(0, chunk.columns.min(kernel.panel_width), width) as column:
             tile = self._new_tile(len(rows), kernel.tile_vectors, self._floats)
@@ -290,12 +294,6 @@ class _Bytes(_Generator):
 
     _TRIP_STEPS = 1
 
-    def __init__(self, kernel: NarrowGemmKernel) -> None:
-        super().__init__(kernel)
-        if kernel.windowed:
-            walk = RecordPointer(RowWalk, RecordPointer(NarrowGemmParams, self._module.params).end)
-            self._row_table, self._run_offsets = emit_row_table(self._module, walk), walk.end
-
     def _chunk_steps(self) -> int:
         return _CHUNK_BYTES // self._kernel.step_bytes
 
@@ -307,7 +305,7 @@ class _Bytes(_Generator):
 
         def emit_tile(rows: Sequence[Int]) -> None:
             tile, b = self._start_tile(chunk, len(rows)), IntVariable(self._fn, start)
-            a_rows = list(map(self._row_table.word if kernel.windowed else self._a.row, rows))
+            a_rows = list(map(self._rows.of_a, rows))
             with (
                 self._runs(chunk, first_run) as (first, end),
                 self._fn.range(first, end, 4 * self._TRIP_STEPS) as index,
@@ -434,7 +432,7 @@ class _Blocks(_Generator):
 
     def _emit_tile(self, chunk: _Chunk, rows: Sequence[Int]) -> None:
         fn, kernel = self._fn, self._kernel
-        a_rows, vectors = [self._a.row(row) for row in rows], range(kernel.tile_vectors)
+        a_rows, vectors = list(map(self._rows.of_a, rows)), range(kernel.tile_vectors)
         for row in range(len(rows)):
             for vector in vectors:
                 fn.store(self._total(row, vector), self._floats(None))
