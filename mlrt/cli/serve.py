@@ -6,7 +6,6 @@ import contextlib
 import enum
 import functools
 import gc
-import importlib.util
 import json
 import logging
 import sys
@@ -16,14 +15,12 @@ from typing import Annotated, Any
 
 import typer
 
+from mlrt import extras
 from mlrt.api.devices import device_name
 from mlrt.cli import options
 from mlrt.cli.options import Kernels, Workers, app
-from mlrt.errors import Error, InputError
-from mlrt.extras import needs_extra
+from mlrt.errors import InputError
 
-# The packages of the `serve` extra that only the command needs, and those for --grpc-port.
-_SERVER_PACKAGES, _GRPC_PACKAGES = ("uvicorn", "httptools"), ("grpc", "tritonclient")
 # After each system call the event loop waits this long for the GIL, if a thread that loads a model
 # or runs a Python kernel has it. The default of 5 ms adds up to seconds in a burst.
 _SWITCH_INTERVAL_S = 0.0005
@@ -117,9 +114,9 @@ def serve(
     kernels: Kernels = None,
 ) -> None:
     """Serve programs over the Open Inference Protocol (KServe v2)."""
-    packages = _SERVER_PACKAGES + (() if grpc_port is None else _GRPC_PACKAGES)
-    if not all(map(importlib.util.find_spec, packages)):
-        raise Error(f"serving {needs_extra('serve')}")
+    if grpc_port is not None:
+        extras.require("serve", "serving over gRPC", "grpc", "tritonclient")
+    extras.require("serve-http", "serving", "uvicorn", "httptools")
     from mlrt.serving import admission, server
     from mlrt.serving.models import check_name
     from mlrt.serving.preparation import ModelOptions

@@ -3,18 +3,10 @@
 The glossary in docs/architecture.md defines the project's terms.
 """
 
-from mlrt.errors import Error
-from mlrt.extras import needs_extra
+from mlrt import extras
 
-try:
-    from mlrt.dask.remote import RemoteProgram, ship
-except ModuleNotFoundError as missing:
-    if (missing.name or "").partition(".")[0] not in ("dask", "distributed", "cloudpickle"):
-        raise
+extras.require("dask", "mlrt.dask", "dask", "distributed", "cloudpickle")
 
-    class _MissingExtra(Error, ImportError):
-        pass
-
-    raise _MissingExtra(f"mlrt.dask {needs_extra('dask')}") from None
+from mlrt.dask.remote import RemoteProgram, ship  # noqa: E402
 
 __all__ = ["RemoteProgram", "ship"]

@@ -3,18 +3,10 @@
 The glossary in docs/architecture.md defines the project's terms, such as *item*.
 """
 
-from mlrt.errors import Error
-from mlrt.extras import needs_extra
+from mlrt import extras
 
-try:
-    from mlrt.serving.app import InferenceApp
-except ModuleNotFoundError as missing:
-    if (missing.name or "").partition(".")[0] not in ("msgspec", "prometheus_client", "starlette"):
-        raise
+extras.require("serve-http", "serving", "msgspec", "prometheus_client", "starlette")
 
-    class _MissingExtra(Error, ImportError):
-        pass
-
-    raise _MissingExtra(f"serving {needs_extra('serve')}") from None
+from mlrt.serving.app import InferenceApp  # noqa: E402
 
 __all__ = ["InferenceApp"]

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import functools
+import importlib
 import types
 from unittest import mock
 
 import numpy as np
+import pytest
 from tritonclient.utils import np_to_triton_dtype
 
 import mlrt
@@ -18,6 +20,12 @@ from tests.serving import wire
 INFER, SLOW = "/v2/models/tens/infer", "/v2/models/slow/infer"
 GOOD = {"inputs": [wire.tensor("x", [1, 2])]}
 ROWS = mlrt.TensorSpec(("batch",), "int64")
+
+
+def triton_client(name):
+    """Import a client, such as "http" or "grpc.aio". Skips the test where it is not installed."""
+    pytest.importorskip("grpc" if name.startswith("grpc") else "geventhttpclient")
+    return importlib.import_module(f"tritonclient.{name}")
 
 
 def under_asyncio(test):

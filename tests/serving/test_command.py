@@ -10,10 +10,10 @@ import mlrt
 from mlrt.cli import main
 from mlrt.extras import needs_extra
 from mlrt.serving import server
-from tests.serving import soak
 
 
 def test_a_short_soak_that_sigterm_ends():
+    soak = pytest.importorskip("tests.serving.soak")  # It needs gRPC.
     with soak.running_server() as running:
         outcomes = asyncio.run(soak.soak(running, 400, versions=2)).outcomes
     assert outcomes["HTTP good: 200"] > 50 and outcomes["gRPC good: 200"] > 50
@@ -113,6 +113,8 @@ def test_mistakes(line, message, command):
 
 @pytest.mark.parametrize("flags", ["--port", "--port 0 --grpc-port"])
 def test_a_port_that_is_taken(flags, command):
+    if "grpc" in flags:
+        pytest.importorskip("grpc")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, printed = command(f"a=apart.mlrt {flags} {taken.getsockname()[1]}")
     assert status == 1 and "already in use" in printed
@@ -124,5 +126,7 @@ def test_a_missing_extra_is_named(package, command, monkeypatch):
     for name in [name for name in sys.modules if name.startswith("mlrt.serving")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, package, None)
-    status, printed = command("a=apart.mlrt --port 0 --grpc-port 0")
-    assert (status, printed) == (1, f"error: serving {needs_extra('serve')}\n")
+    flags, message = "--port 0", f"serving {needs_extra('serve-http')}"
+    if package == "grpc":
+        flags, message = "--port 0 --grpc-port 0", f"serving over gRPC {needs_extra('serve')}"
+    assert command(f"a=apart.mlrt {flags}") == (1, f"error: {message}\n")

@@ -8,15 +8,11 @@ import json
 import numpy as np
 import onnx
 import pytest
-import tritonclient.grpc
-import tritonclient.grpc.aio
-import tritonclient.http
-import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException
 
 import mlrt
 from tests.serving import wire
-from tests.serving.fixtures import GOOD, ROWS, inputs_of, serving, under_asyncio
+from tests.serving.fixtures import GOOD, ROWS, inputs_of, serving, triton_client, under_asyncio
 from tests.serving.wire import ask, metrics, tensor
 
 TICKS = "/v2/models/ticks/infer_stream"
@@ -82,11 +78,10 @@ async def exercise(triton, address):
         await call("close")
 
 
-@pytest.mark.parametrize(
-    "triton", [tritonclient.http, tritonclient.http.aio, tritonclient.grpc, tritonclient.grpc.aio]
-)
+@pytest.mark.parametrize("client", ["http", "http.aio", "grpc", "grpc.aio"])
 @under_asyncio
-async def test_tritonclient(triton, with_default):
+async def test_tritonclient(client, with_default):
+    triton = triton_client(client)
     async with serving({"scale": with_default}, grpc=True) as server:
         address = server.grpc if "grpc" in triton.__name__ else f"127.0.0.1:{server.port}"
         if "aio" in triton.__name__:

@@ -1,9 +1,12 @@
 import asyncio
 import contextlib
 
-import grpc
 import numpy as np
 import pytest
+
+pytest.importorskip("grpc")
+
+import grpc
 import tritonclient.grpc
 import tritonclient.grpc.aio as triton
 from tritonclient.grpc import service_pb2, service_pb2_grpc

@@ -148,6 +148,7 @@ def test_a_model_with_no_good_version_says_why(tmp_path):
 
 @pytest.mark.parametrize("inside", ["", "model.savedmodel"])
 def test_saved_models(inside, tmp_path):
+    pytest.importorskip("tensorboard", reason="needs the saved-model extra")
     source = Path(os.environ.get("MLRT_TEST_ZOO", "absent"), "saved_models", "half_plus_two_tf2")
     if not source.exists():
         pytest.skip("MLRT_TEST_ZOO does not name a folder with SavedModels")

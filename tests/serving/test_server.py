@@ -8,18 +8,19 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
-import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 import mlrt
 from mlrt.serving import server, tensors
 from tests import helpers
 from tests.serving import fixtures, wire
-from tests.serving.fixtures import GOOD, INFER, ROWS, SLOW, serving, under_asyncio
+from tests.serving.fixtures import GOOD, INFER, ROWS, SLOW, serving, triton_client, under_asyncio
 from tests.serving.wire import ask, metrics, tensor
 
 
 async def with_triton(port, use):
+    triton = triton_client("http")
+
     def run():
         with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
             return use(client)
@@ -28,7 +29,7 @@ async def with_triton(port, use):
 
 
 def inputs_of(arrays, binary):
-    return fixtures.inputs_of(triton, arrays, binary_data=binary)
+    return fixtures.inputs_of(triton_client("http"), arrays, binary_data=binary)
 
 
 @under_asyncio
@@ -50,7 +51,7 @@ async def test_tritonclient_gets_metadata_and_minilms_results(minilm):
         ]
         assert metadata["outputs"] == [{"name": name, "datatype": "FP32", "shape": [-1, -1, 384]}]
         for binary in (False, True):
-            wanted = [triton.InferRequestedOutput(name, binary)]
+            wanted = [triton_client("http").InferRequestedOutput(name, binary)]
             result = client.infer("minilm", inputs_of(feed, binary), outputs=wanted, request_id="7")
             assert result.get_response()["id"] == "7"
             assert ("data" in result.get_output(name)) != binary
@@ -77,7 +78,9 @@ async def test_every_datatype_comes_back_unchanged():
         for binary, compression in ((True, "gzip"), (False, "deflate")):
             # The client itself can do bfloat16 only in binary.
             inputs = [x for n in arrays for x in inputs_of({n: arrays[n]}, binary or n == "BF16")]
-            wanted = [triton.InferRequestedOutput(n, binary or n == "BF16") for n in arrays]
+            wanted = [
+                triton_client("http").InferRequestedOutput(n, binary or n == "BF16") for n in arrays
+            ]
             result = client.infer(
                 "echo", inputs, outputs=wanted, request_compression_algorithm=compression
             )

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+pytest.importorskip("tensorboard", reason="needs the saved-model extra")
+
 from tests.frontends.saved_model.builders import extract_models
 
 
