@@ -71,9 +71,11 @@ class Batcher:
         if any(op.definition is control.BATCH and name in op.callees() for op in ops):
             raise location.error(f"@{name} cannot be batched from inside itself")
         self.waits_outside = any(map(_waits_outside, ops))
-        self.layout, self.shares_passes = _choose_methods(module, op_attributes, location, ops)
-        if on_device:
-            self.layout, self.shares_passes = _device_layout(module, op_attributes, location), False
+        self.layout, self.shares_passes = (
+            (_device_layout(module, op_attributes, location), False)
+            if on_device
+            else _choose_methods(module, op_attributes, location, ops)
+        )
         self._on_devices: Batcher | None = None
         self.location, self.parameter_count = location, len(module.functions[name].params)
         self.max_rows: int = op_attributes["max_batch_size"]
@@ -168,11 +170,7 @@ def _choose_methods(
             raise location.error(f"@{callee.name} has no batch axis, and no weights to share")
         return None, True
     try:
-        if emit := find_emit(module, callee.name):
-            raise emit.location.error(
-                "mlrt.emit cannot be batched, since one call's items would reach another"
-            )
-        layout = Layout(module, op_attributes, location)
+        layout = _joining_layout(module, op_attributes, location)
     except ProgramError as refusal:
         if not total:
             raise
@@ -194,14 +192,21 @@ def _choose_methods(
     return (None, True) if shareable >= _LARGE_WEIGHT_BYTES else (layout, not layout.pad)
 
 
-def _device_layout(module: Module, op_attributes: Attributes, location: Location) -> Layout:
+def _joining_layout(module: Module, op_attributes: Attributes, location: Location) -> Layout:
+    """Return how calls join their rows. Raises `ProgramError` if they cannot."""
     callee = module.functions[op_attributes["callee"].name].signature
+    if all(axis == SHARED for axis in control.batch_axes(callee, op_attributes)):
+        raise location.error(f"@{callee.name} has no batch axis")
+    if emit := find_emit(module, callee.name):
+        raise emit.location.error(
+            "mlrt.emit cannot be batched, since one call's items would reach another"
+        )
+    return Layout(module, op_attributes, location)
+
+
+def _device_layout(module: Module, op_attributes: Attributes, location: Location) -> Layout:
     try:
-        if all(axis == SHARED for axis in control.batch_axes(callee, op_attributes)):
-            raise location.error(f"@{callee.name} has no batch axis")
-        if emit := find_emit(module, callee.name):
-            raise emit.location.error("mlrt.emit cannot be batched")
-        return Layout(module, op_attributes, location)
+        return _joining_layout(module, op_attributes, location)
     except ProgramError as refusal:
         advice = "On a device, calls merge only by joining their rows, so leave out the batching."
         raise ProgramError(f"{refusal}\n{advice}") from None
