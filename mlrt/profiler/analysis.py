@@ -18,6 +18,7 @@ from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import Error
 from mlrt.eventlog import host_monitor
 from mlrt.eventlog.history import History, Replayer
+from mlrt.ir import device_ops
 from mlrt.ir.op_ids import OpId, fingerprint
 from mlrt.profiler import downsampling, records, shape_spread
 from mlrt.profiler.totals import TotalsBuilder
@@ -163,7 +164,7 @@ def _predict(call: CallLog, history: History, machine: Machine) -> _Predicted:
     prediction = _predict_call(call, history, machine)
     interpreter = prediction.interpreter
     by_op = {op_id: op.taken_ns / op.count for op_id, op in interpreter.totals.items()}
-    by_op = {op_id: ns for op_id, ns in by_op.items() if not op_id.name.startswith("xla.")}
+    by_op = {op_id: ns for op_id, ns in by_op.items() if op_id.name not in device_ops.LOGGED_NAMES}
     notes = [abstract_devices.NOTE] if call.entry.is_placed else []
     if any(wait.size > 1 for wait in history.batches):
         by_op = {}
