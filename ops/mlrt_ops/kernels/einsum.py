@@ -241,7 +241,7 @@ def _axis_map(use: KernelUse) -> list[AxisMap]:
     return [[output.index(label) if label in output else None for label in term] for term in terms]
 
 
-define(
+EINSUM = define(
     "np.einsum",
     kind=KernelKind.CONTRACTION,
     run=_einsum,
