@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnxruntime import quantization
 
 import mlrt
-from benchmarks import harness
+from benchmarks import harness, peers
 from tests.frontends.onnx import large_models
 
 # A child runs SCRIPT with a runtime and a workload, and imports nothing that they do not need.
@@ -97,16 +96,8 @@ def resnet(scratch: Path) -> Path:
 
 
 def resnet_qdq(scratch: Path) -> Path:
-    """ResNet-50 in QDQ form. Calibrating on noise spoils its accuracy, but not its size."""
-
-    class Noise(quantization.CalibrationDataReader):
-        feeds = iter([{"pixel_values": large_models.noise(1, 3, 224, 224)}] * 2)
-
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self.feeds, None)
-
-    quantization.quantize_static(resnet(scratch), path := scratch / "qdq.onnx", Noise())
-    return path
+    feed = {"pixel_values": large_models.noise(1, 3, 224, 224)}
+    return peers.in_qdq_form(resnet(scratch), feed, scratch)
 
 
 def rows() -> Iterator[tuple[str, Callable[[Path], Path], str]]:

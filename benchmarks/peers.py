@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,20 @@ def oracle(path: Path, feed: Feed) -> list[np.ndarray]:
     if path.suffix == ".tflite":
         return litert(path, feed, 1, reference=True)()
     return harness.session(str(path), 1).run(None, feed)
+
+
+def in_qdq_form(source: Path, feed: Feed, folder: str | Path, **options: Any) -> Path:
+    """Quantize a model with onnxruntime. Calibrating on noise spoils only its accuracy."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([feed])
+
+        def get_next(self) -> Feed | None:
+            return next(self.feeds, None)
+
+    quantization.quantize_static(source, path := Path(folder) / "qdq.onnx", Reader(), **options)
+    return path
 
 
 def all_for(path: Path, feed: Feed, threads: int) -> dict[str, Peer]:

@@ -8,7 +8,6 @@ A cell is mlrt's time, and in brackets its ratio to onnxruntime's.
 
 from __future__ import annotations
 
-import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -19,7 +18,7 @@ import numpy as np
 
 import mlrt
 from benchmarks import harness
-from benchmarks.trees import cell, check_equal, rows, target
+from benchmarks.trees import cell, check_equal, rows, saved, target
 
 ROW_COUNTS = (1, 70, 500)
 CATEGORY_COUNTS = (2, 3, 7, 16, 40, 100)
@@ -81,11 +80,8 @@ def measure(name: str, path: Path, inputs: dict[str, np.ndarray]) -> None:
 def main() -> None:
     warnings.simplefilter("ignore")
     print(f"| model | load | {' | '.join(f'rows: {count}' for count in ROW_COUNTS)} |")
-    with tempfile.TemporaryDirectory() as folder:
-        for index, (name, model, inputs) in enumerate(models()):
-            path = Path(folder, f"{index}.onnx")
-            path.write_bytes(model.SerializeToString())
-            measure(name, path, inputs)
+    for name, path, inputs in saved(models()):
+        measure(name, path, inputs)
 
 
 if __name__ == "__main__":

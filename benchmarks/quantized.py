@@ -8,7 +8,6 @@ from __future__ import annotations
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -96,19 +95,6 @@ def speed(name: str, path: str, lengths: list[int]) -> None:
     print(f"{name}: {np.sqrt(errors[0] / errors[1]):.2f} times onnxruntime's error")
 
 
-def in_qdq_form(source: Path, feed: dict[str, np.ndarray], folder: str, **options: Any) -> Path:
-    """Quantize a model statically. Calibrating on noise spoils its accuracy, but not its speed."""
-
-    class Reader(quantization.CalibrationDataReader):
-        feeds = iter([feed])
-
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self.feeds, None)
-
-    quantization.quantize_static(source, path := Path(folder) / "qdq.onnx", Reader(), **options)
-    return path
-
-
 def qdq_speed(name: str, path: Path, feed: dict[str, np.ndarray]) -> None:
     loaded = mlrt.load(path)
     for threads in (1, 2):
@@ -131,7 +117,7 @@ def qdq_models(folder: str) -> None:
     unsigned = {"activation_type": quantization.QuantType.QUInt8}
     feed = harness.minilm_inputs(1, 128)
     products = {"op_types_to_quantize": ["MatMul"], **unsigned}
-    path = in_qdq_form(Path(harness.minilm_path()), feed, folder, **products)
+    path = peers.in_qdq_form(Path(harness.minilm_path()), feed, folder, **products)
     qdq_speed("MiniLM QDQ, 1x128", path, feed)
     try:
         resnet = peak_memory.resnet(Path(folder))
@@ -143,7 +129,8 @@ def qdq_models(folder: str) -> None:
         "int8": {},
         "uint8 per channel": {"per_channel": True, **unsigned},
     }.items():
-        qdq_speed(f"ResNet-50 QDQ, {name}", in_qdq_form(resnet, feed, folder, **options), feed)
+        path = peers.in_qdq_form(resnet, feed, folder, **options)
+        qdq_speed(f"ResNet-50 QDQ, {name}", path, feed)
 
 
 if __name__ == "__main__":

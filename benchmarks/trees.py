@@ -13,7 +13,7 @@ from __future__ import annotations
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,16 +123,22 @@ def measure(name: str, path: Path, data: dict[str, Any]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def saved(models: Iterable[tuple[str, Any, Any]]) -> Iterator[tuple[str, Path, Any]]:
+    """Yield each item with the path of a temporary file in place of its ONNX model."""
+    with tempfile.TemporaryDirectory() as folder:
+        for index, (name, model, data) in enumerate(models):
+            path = Path(folder, f"{index}.onnx")
+            path.write_bytes(model.SerializeToString())
+            yield name, path, data
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(3)  # It would log LightGBM's wrong shape at each call.
     titles = (f"rows: {count:,}, threads: {threads}" for count, threads in CELLS)
     print(f"| model | load | {' | '.join(titles)} |")
-    with tempfile.TemporaryDirectory() as folder:
-        for index, (name, model, data) in enumerate(models()):
-            path = Path(folder, f"{index}.onnx")
-            path.write_bytes(model.SerializeToString())
-            measure(name, path, data)
+    for name, path, data in saved(models()):
+        measure(name, path, data)
 
 
 if __name__ == "__main__":
