@@ -191,9 +191,9 @@ def softplus(x: Any) -> Any:
         >>> mlrt.nn.softplus([0.0, 1000.0]).round(3).tolist()
         [0.693, 1000.0]
     """
-    # With `maximum` and `abs`, whose kinks cancel here, the second derivative at 0 would be lost.
-    is_positive = x > 0
-    return np.where(is_positive, x, 0) + np.log1p(np.exp(np.where(is_positive, -x, x)))
+    # Like `relu`, this takes 0 for a negative number. With `abs`, derivatives at 0 would be wrong.
+    minus_abs = x * (1 - 2 * cast(x > 0, x.dtype))
+    return relu(x) + np.log1p(np.exp(minus_abs))
 
 
 @on_floats

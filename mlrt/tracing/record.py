@@ -280,8 +280,3 @@ def trace_of(function: Callable[..., Any], /, *examples: Any, **named: Any) -> T
     trace = Trace()
     add_function(trace, ENTRY, function, Arguments.from_examples(function, examples, named))
     return trace
-
-
-def record(function: Callable[..., Any], /, *examples: Any, **named: Any) -> Module:
-    """The module of `function` as it was traced, before any pass."""
-    return module_of(trace_of(function, *examples, **named))

@@ -201,8 +201,8 @@ class Tracer(NDArrayOperatorsMixin):
             problem = f"NumPy's {name} needs the value of a traced argument, which is not known yet"
             instead = (
                 "NumPy hands a call to mlrt only if its main argument is traced: make that "
-                "np.asarray(a, like=x), or pass `like=x` if the function takes it. Wrap code that "
-                "needs real arrays in @mlrt.kernel."
+                "np.asarray(a, like=x), or pass `like=x` if the function takes it. Join a list of "
+                "traced arrays with np.stack. Wrap code that needs real arrays in @mlrt.kernel."
             )
         elif current().trace.has_scalar_inputs and is_scalar(self) and not isinstance(self, Size):
             instead += " If it is an argument that never changes, bind it with functools.partial."

@@ -4,9 +4,9 @@ import numpy as np
 
 import mlrt
 from mlrt.ir.interpreter import interpret
-from mlrt.tracing import record
 from mlrt.values import pytrees
 from mlrt_ops.core import types
+from tests.tracing.common import record
 
 
 def is_inexact(x):
@@ -62,7 +62,7 @@ def make_runner(function, specs, compiled):
     if compiled:
         program = mlrt.trace(function, *specs)
     else:
-        module = record.record(function, *specs)
+        module = record(function, *specs)
 
     def run(*args):
         leaves = [x for x in pytrees.flatten(args)[0] if x is not None]

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mlrt
+from mlrt.tracing.record import module_of, trace_of
 from mlrt.values import pytrees
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) - 2
@@ -40,6 +41,11 @@ def refused(function, match):
     with pytest.raises(mlrt.TraceError, match=f"(?s){match}") as caught:
         yield
     assert f".py:{line}: " in str(caught.value).partition("\n")[0]
+
+
+def record(function, *examples):
+    """The module of `function` as it was traced, before any pass."""
+    return module_of(trace_of(function, *examples))
 
 
 def reloaded(program, folder, suffix=".mlrt"):

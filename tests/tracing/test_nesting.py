@@ -8,8 +8,7 @@ import pytest
 import mlrt
 from mlrt.text.printer import print_module
 from mlrt.tracing.control_flow.loop_types import LoopTypes
-from mlrt.tracing.record import record
-from tests.tracing.common import assert_alike
+from tests.tracing.common import assert_alike, record
 
 VECTOR = np.array([0.5, 0.25, 0.75], np.float32)
 

@@ -5,8 +5,8 @@ import trio
 import mlrt
 import mlrt.testing
 from mlrt.ir.interpreter import interpret
-from mlrt.tracing.record import record
 from tests.helpers import floats, op_names
+from tests.tracing.common import record
 
 TWO, THREE = mlrt.Replicas(2), mlrt.Replicas(3)
 ROWS = mlrt.TensorSpec(("rows", 3), "float32")

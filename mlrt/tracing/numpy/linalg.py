@@ -103,9 +103,10 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = MISS
         rcond = 1e-15  # NumPy's default.
     elif rcond is None:
         rcond = _default_rtol(a, s) if rtol is None else rtol
-    return vh.mT.conj() @ (
-        np.where(_exceeds_tolerance(s, rcond), 1 / s, 0)[..., None] * u.mT.conj()
-    )
+    # Even an unused 1 / 0 would fail `check_numerics`.
+    is_kept = _exceeds_tolerance(s, rcond)
+    inverses = np.where(is_kept, 1 / np.where(is_kept, s, 1), 0)
+    return vh.mT.conj() @ (inverses[..., None] * u.mT.conj())
 
 
 @implements(np.linalg.lstsq)

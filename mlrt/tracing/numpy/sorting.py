@@ -84,6 +84,8 @@ implements(np.sort_complex)(lambda a: cast(sort(a), probe_dtype(np.sort_complex,
 @implements(np.lexsort)
 def lexsort(keys: Any, axis: int = -1) -> Any:
     first, *others = map(as_tracer, keys)
+    if not first.ndim:
+        return np.zeros((), np.int64, like=first)
     order = argsort(first, axis, stable=True)
     for key in others:
         permutation = argsort(np.take_along_axis(key, order, axis), axis, stable=True)

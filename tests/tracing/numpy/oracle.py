@@ -21,8 +21,8 @@ import pytest
 
 import mlrt
 from mlrt.ir.interpreter import interpret
-from mlrt.tracing.record import record
 from mlrt_ops.core import dims, dtypes
+from tests.tracing.common import record
 
 ROUNDS = int(os.environ.get("MLRT_TEST_ROUNDS", "4"))
 KINDS = {

@@ -10,7 +10,7 @@ import mlrt
 import mlrt.tracing.numpy
 from mlrt.tracing import dispatch
 from mlrt.tracing.numpy.array_api import NAMESPACE
-from mlrt.tracing.record import record
+from tests.tracing.common import record
 from tests.tracing.numpy import cases, oracle
 
 # The functions of the Array API standard, 2024.12.

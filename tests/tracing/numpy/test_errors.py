@@ -90,3 +90,13 @@ def test_a_run_time_error_names_the_line(function, message):
     with pytest.raises(mlrt.KernelError, match=message) as caught:
         program.run_sync(TABLE)
     assert caught.value.location.startswith(f"test_errors.py:{function.__code__.co_firstlineno}")
+
+
+def test_degenerate_operands_give_numpys_results_and_pass_the_numerics_check():
+    def f(singular):
+        return np.linalg.pinv(singular), np.lexsort(singular[0])
+
+    singular = np.diag([2.0, 0.0])
+    checked = mlrt.function(f).with_options(check_numerics=True)
+    for got, want in zip(checked(singular), f(singular), strict=True):
+        np.testing.assert_allclose(got, want, strict=True)
