@@ -11,6 +11,7 @@ from mlrt.plan.growth import find_appends
 from mlrt.plan.thresholds import MIN_SHARED_TRIP_BYTES
 from mlrt_ops.core.kernel import KernelKind
 from mlrt_ops.core.types import TensorType
+from mlrt_ops.kernels.einsum import EINSUM
 
 
 class Weights(NamedTuple):
@@ -54,8 +55,9 @@ def _own_weights(function: Function) -> Weights:
         elif kernel.kind in (KernelKind.CONTRACTION, KernelKind.WINDOW):
             total += known_bytes
             is_matmul = kernel.kind is KernelKind.CONTRACTION and kernel.lowering is not None
-            # The rows that calls share are those of the left operand.
-            if is_matmul and sizes[0] is None and _has_native_dtype(op):
+            # The rows that calls share are those of the left operand. An einsum may have none.
+            has_rows = sizes[0] is None and kernel is not EINSUM
+            if is_matmul and has_rows and _has_native_dtype(op):
                 shareable += known_bytes
     return Weights(total, shareable)
 
