@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -37,3 +39,14 @@ def test_nothing_says_to_install_mlrt_by_its_name():
     files = [path for pattern in patterns for path in ROOT.glob(pattern)]
     by_name = re.compile(r"install\W+mlrt(?! with)|mlrt\[")
     assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []
+
+
+def test_calibration_needs_no_extra():
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["re2", "farmhash", "siphash24", "PIL", "jax"]))
+        from mlrt.calibration.dispatch_times import DispatchTimer
+        (timer := DispatchTimer()).measure()
+        assert "np.add" in timer.results() and "nn.regex_replace" not in timer.results()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -21,6 +21,7 @@ from mlrt_ops.core import attributes, types
 from mlrt_ops.core.dtypes import STRING
 from mlrt_ops.core.kernel import Example, Kernel
 from mlrt_ops.kernels import KERNELS
+from mlrt_ops.kernels.byte_strings import MissingPackageError
 
 _WARM_REPEATS = 16  # One warm call is too short for the clock.
 
@@ -73,7 +74,10 @@ class DispatchTimer:
         ballast = probes.noise(COLD_BYTES // 8)  # Float32: with its copy, `COLD_BYTES` in all.
         with np.errstate(all="ignore"):
             for name, (run, operands) in self._calls.items():
-                run(*operands)
+                try:
+                    run(*operands)
+                except MissingPackageError:  # No program can use the kernel in this environment.
+                    continue
                 ballast.copy()  # Evicts the kernel from the caches.
                 start = perf_counter_ns()
                 run(*operands)

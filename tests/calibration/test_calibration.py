@@ -1,5 +1,6 @@
 import json
 import typing
+from importlib.util import find_spec
 from pathlib import Path
 
 import attrs
@@ -97,7 +98,8 @@ def test_a_calibration_times_every_sweep_and_survives_saving(cache, monkeypatch)
     measured.save(cache)
     assert Calibration.load(cache) == measured
     assert set(steps) >= {"dispatch", "hand-offs", "memory", *probes.sweeps(), *sweeps}
-    assert set(measured.dispatch) >= set(KERNELS)
+    needs_an_extra = set() if find_spec("re2") else {"nn.regex_replace", "nn.string_fingerprint"}
+    assert set(measured.dispatch) >= set(KERNELS) - needs_an_extra
     assert {sample.load.kernel for sample in measured.samples} >= {"np.matmul", "relayout"}
     assert set(measured.rates) >= {"gemm.multiply_add", "read.22", "python.variable"}
     assert "memory bandwidth" in text_reports.format_calibration(measured.summary() | {"path": ""})

@@ -32,11 +32,15 @@ _NUMBER_FORMAT = re.compile(r"%[-+ 0#]?[0-9]{0,4}(\.[0-9]{1,3})?[defg]")
 _CHARACTER_SET = re.compile(r"\[(?!\^)(\\[\W_dnrstw]|\[(?!:)|[^][\\])+\]\+?")
 
 
+class MissingPackageError(RuleError):
+    """A kernel needs a library that is not installed."""
+
+
 def _import(module: str, package: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        raise RuleError(f"needs an extra: pip install {package}") from None
+        raise MissingPackageError(f"needs an extra: pip install {package}") from None
 
 
 def _all_bytes(x: Array) -> Iterable[bytes]:
