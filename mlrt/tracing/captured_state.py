@@ -273,7 +273,7 @@ def _as_array(obj: Any) -> Array | None:
     if issubclass(type(obj), np.ndarray):
         array: Array = obj
         return array
-    if not hasattr(type(obj), "__dlpack__"):
+    if issubclass(type(obj), np.generic) or not hasattr(type(obj), "__dlpack__"):
         return None
     try:
         return dlpack.borrow(obj.detach() if hasattr(obj, "detach") else obj)

@@ -78,7 +78,8 @@ def _to_array(argument: Any, dtype: DType | None) -> Array:
     if not isinstance(argument, np.ndarray):
         if type(argument) is DeviceTensor:  # Only a placed program's inputs are in this form.
             return argument  # type: ignore[return-value]
-        if hasattr(argument, "__dlpack__"):
+        # NumPy's scalars have `__dlpack__` in recent releases, but convert as numbers do.
+        if hasattr(argument, "__dlpack__") and not isinstance(argument, np.generic):
             argument = dlpack.borrow(argument)
     is_literal = isinstance(argument, _LITERALS)
     if not is_literal and not hasattr(argument, "__array__"):
