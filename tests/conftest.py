@@ -1,5 +1,6 @@
 import gc
 import os
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,17 @@ settings.load_profile("quick")
 
 def pytest_collection_finish():
     gc.freeze()  # Tests that collect garbage would otherwise walk all that was imported.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On free-threaded Python, which cannot install every extra, skip a test that needs one."""
+    try:
+        return (yield)
+    except Exception as error:
+        if sysconfig.get_config_var("Py_GIL_DISABLED") and "needs an extra" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

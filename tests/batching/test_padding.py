@@ -1,3 +1,6 @@
+import warnings
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -49,17 +52,23 @@ async def test_without_pad_only_equal_lengths_merge():
     ],
     ids=["wrong fill", "unmasked mean", "reversed", "integers", "beside a huge number"],
 )
-async def test_padding_that_changes_an_answer_is_reported_and_never_used(function, fill):
+async def test_padding_that_changes_an_answer_is_reported_and_never_used(
+    function, fill, monkeypatch
+):
+    # Not `pytest.warns`, which on free-threaded Python misses the warnings of other threads.
+    monkeypatch.setattr(warnings, "warn", warn := mock.Mock())
     program = mlrt.trace(function, SEQUENCE, SEQUENCE)
     batched = program.batched(pad={"n": fill})
-    with pytest.warns(RuntimeWarning, match="padding changes the answer: for n = "):
-        await check(program, batched, requests(5, 6, 6))
+    await check(program, batched, requests(5, 6, 6))
     await check(program, batched, requests(5, 6, 5, 6))
+    warn.assert_called_once_with(mock.ANY, RuntimeWarning, stacklevel=1)
+    assert "padding changes the answer: for n = " in warn.call_args.args[0]
     counts = batched.batch_statistics()
     assert counts.padding_differs and counts.batches == 3
 
 
-async def test_a_warning_that_is_an_error_is_logged_and_harms_no_request(caplog):
+async def test_a_warning_that_is_an_error_is_logged_and_harms_no_request(caplog, monkeypatch):
+    monkeypatch.setattr(warnings, "warn", mock.Mock(side_effect=RuntimeWarning))
     program = mlrt.trace(lambda x, mask: x.mean(1), SEQUENCE, SEQUENCE)
     await check(program, program.batched(pad={"n": 0}), requests(5, 6))
     assert "padding changes the answer" in caplog.text
