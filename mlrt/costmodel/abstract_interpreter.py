@@ -223,10 +223,9 @@ class AbstractInterpreter(Accounts, abc.ABC):
     def _assume_nothing_masked(
         self, region: NativeRegion, model: RegionModel, masks: UnknownMasks
     ) -> None:
-        signature = self.model.plan.module.functions[region.function_name].signature
-        names = " and ".join(signature.params[position].name for position in masks.positions)
+        names = " and ".join(map(region.input_name, masks.positions))
         what = f"computes every position, but would skip those that {names} masks"
-        assumption = Assumption(str(region.location), f"@{signature.name}", what, "input")
+        assumption = Assumption(str(region.location), f"@{region.function_name}", what, "input")
         self.assumptions[model.lowered.origins[0][0], "mask"] = assumption
 
     def _kernel_run(self, run: KernelRun, scope: Scope) -> Frame:

@@ -147,12 +147,11 @@ def _masks(entry: Entry, placements: Placements) -> Iterator[dict[str, Any]]:
     """Yield, for each function that applies a mask, whether it skips the masked positions."""
     for region, input_types in placements.input_types.items():
         if region.may_have_mask and (found := entry.runner_of(region).masks.describe(input_types)):
-            params = region.code.module.functions[region.function_name].signature.params
             skips = isinstance(found, list)
             yield {
                 "function": region.function_name,
                 "skips": skips,
-                "inputs": [params[at].name for at in found] if isinstance(found, list) else [],
+                "inputs": list(map(region.input_name, found)) if isinstance(found, list) else [],
                 "reason": None if skips else found,
             }
 

@@ -52,7 +52,7 @@ def find_skipping(
     arrays = [value.data_or_placeholder() for value in inputs]
     pattern, sizes = tie_sizes(region.inputs, [(x.dtype, x.shape) for x in arrays])
     if (region, pattern) not in model.mask_analyses:
-        model.mask_analyses[region, pattern] = analyse(region.code, region.function_name, pattern)
+        model.mask_analyses[region, pattern] = analyse(region, pattern)
     if not isinstance(plan := model.mask_analyses[region, pattern], MaskPlan):
         return None
     try:

@@ -1,6 +1,6 @@
-"""Runs a whole function's region on just the positions that its masks leave open.
+"""Runs a region on just the positions that its masks leave open.
 
-See `mlrt.plan.masks`. The function has no effects, so if anything goes wrong here its own plan runs
+See `mlrt.plan.masks`. The region has no effects, so if anything goes wrong here its own plan runs
 from the start, and raises any error in its proper place.
 """
 
@@ -70,7 +70,7 @@ class MaskRunner:
         region = self._region
         try:
             with garbage.collector_paused:
-                plan = analyse(region.code, region.function_name, pattern)
+                plan = analyse(region, pattern)
         except Exception as error:
             plan = f"its analysis failed: {error!r}"
             self._problems.report(region.location, f"cannot skip positions: {plan}", error)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import enum
 import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -78,6 +78,8 @@ class NativeRegion:
         shape_derived_inputs: The positions of the inputs whose elements follow from shapes and
             constants alone, such as the target of a reshape. Where those are small, their
             elements are known to the native plan, like the operands' sizes.
+        function: The function that it is, or in which or in whose streams it lies. None for one
+            kernel, and for a region that is made from another.
         freeable_inputs: The positions of the inputs that the fallback would free after their last
             use. The region has to keep them alive until it ends.
     """
@@ -92,7 +94,7 @@ class NativeRegion:
     _code: ModuleCode
     _ops: Sequence[Op] = ()
     freeable_inputs: Sequence[int] = ()
-    _function_name: str = ""  # Given in place of `_ops` for a whole function.
+    function: Function | None = None
     _linear: LinearCode | None = None  # `_ops` as lowering reads them, made on first use.
     # Whether to lower as a kernel with no neighbours to fuse with. The emitter then leaves more
     # cases to BLAS and NumPy, and so the result may round differently than in a larger region.
@@ -114,7 +116,7 @@ class NativeRegion:
             op_count=op_count,
             location=location,
             code=code,
-            function_name=function.name,
+            function=function,
         )
 
     @staticmethod
@@ -125,6 +127,7 @@ class NativeRegion:
         outputs: Sequence[Value],
         shape_derived_inputs: Sequence[int],
         freeable_inputs: Sequence[int],
+        function: Function | None = None,
     ) -> NativeRegion:
         """Return the region of adjacent ops of one stream."""
         variables, location = _variables_read(code, ops), ops[0].location
@@ -139,6 +142,7 @@ class NativeRegion:
             code,
             ops,
             freeable_inputs,
+            function,
         )
 
     @staticmethod
@@ -169,15 +173,30 @@ class NativeRegion:
 
     @property
     def function_name(self) -> str:
-        return self._function_name
+        return self.function.name if self.function else ""
+
+    def program_order(self) -> tuple[Sequence[Op], Callable[[Value], Value]]:
+        """Return its ops, and what `ModuleCode.program_order` does for a function."""
+        if self.extent is Extent.FUNCTION:
+            return self._code.program_order(self._code.module.functions[self.function_name])
+        return self._ops, lambda value: value
+
+    def input_name(self, position: int) -> str:
+        """Return the name of an input, or else what computes it, as in "app.tokenize[1]"."""
+        function = self.function
+        assert function is not None
+        value = self._code.program_order(function)[1](self.inputs[position])
+        if value.op is None:
+            return function.signature.params[list(function.params).index(value)].name
+        return f"{value.op.name}[{list(value.op.results).index(value)}]"
 
     @functools.cached_property
     def may_have_mask(self) -> bool:
         """Whether `mlrt.plan.masks` should analyse it. A lone float input masks nothing."""
         dtypes = [types.dtype_of(value.type) for value in self.inputs]
         is_lone_float = len(dtypes) == 1 and dtypes[0] is not None and dtypes[0].kind == "f"
-        is_whole = self.extent is Extent.FUNCTION and self.allocation is Allocation.ARENA
-        return is_whole and not is_lone_float
+        has_arena = self.allocation is Allocation.ARENA
+        return self.function is not None and has_arena and not (is_lone_float or self.lone_loop)
 
     @property
     def first_op(self) -> Op | None:
@@ -186,7 +205,7 @@ class NativeRegion:
     @functools.cached_property
     def layer_count(self) -> int:
         """How many of its ops, and of its callees', multiply with constant weights."""
-        ops = self._ops or self._code.module.functions[self._function_name].ops
+        ops = self._ops or self._code.module.functions[self.function_name].ops
         callee_ops = (op for function in self._code.callees_of(ops) for op in function.ops)
         return count_layers(itertools.chain(ops, callee_ops))
 
@@ -261,7 +280,7 @@ class NativeRegion:
         specializer = Specializer(self._code, emitter, variables, cancel_flag, self.lone_loop)
         try:
             if self.extent is Extent.FUNCTION:
-                results = specializer.lower_call(self._function_name, inputs)
+                results = specializer.lower_call(self.function_name, inputs)
             else:
                 lists = [ListValue((), prefix=x) for x in self.extended_lists.values()]
                 results = specializer.lower_code(self._linear_code(), [*inputs, *lists], sizes={})
@@ -300,7 +319,7 @@ class NativeRegion:
 
     def _linear_code(self) -> LinearCode:
         if self.extent is Extent.FUNCTION:
-            return self._code.linear(self._function_name)
+            return self._code.linear(self.function_name)
         if self._linear is None:
             inputs = [*self.inputs, *self.extended_lists.values()]
             self._linear = linearize(self._ops, inputs, self.outputs)

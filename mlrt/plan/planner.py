@@ -94,19 +94,21 @@ class _Planner:
     def _form_clusters(self, function: Function, boundaries: Boundaries) -> Clusters:
         """Return the function's clusters, or the reason why it gets none."""
         if self._mode is NativeMode.OFF:
-            return Clusters(boundaries, reason=_NATIVE_OFF)
+            return Clusters(function, boundaries, reason=_NATIVE_OFF)
         if boundaries.refusal:
-            return Clusters(boundaries, reason=boundaries.refusal)
+            return Clusters(function, boundaries, reason=boundaries.refusal)
         can_be_one_region = self._can_be_one_region(function, boundaries)
         # A cluster of every op would only repeat the whole function's region.
         if can_be_one_region and not boundaries.by_op:
-            return Clusters(boundaries)
+            return Clusters(function, boundaries)
         only_weak = all(
             boundary.strength is Strength.WEAK for boundary in boundaries.by_op.values()
         )
         weakest = Strength.WEAK if can_be_one_region and only_weak else Strength.MEDIUM
         return Clusters(
-            boundaries, clustering.form_blocks(self.code, function, boundaries.by_op, weakest)
+            function,
+            boundaries,
+            clustering.form_blocks(self.code, function, boundaries.by_op, weakest),
         )
 
     def with_contiguous_clusters(self) -> Module:

@@ -11,7 +11,7 @@ import attrs
 
 from mlrt.bytecode.registers import Bytecode
 from mlrt.ir import control
-from mlrt.ir.graph import Op, Value
+from mlrt.ir.graph import Function, Op, Value
 from mlrt.plan import fusion_groups, thresholds
 from mlrt.plan.boundaries import Boundaries, Boundary
 from mlrt.plan.buffer_reuse import spare_operands
@@ -91,6 +91,7 @@ class Clusters:
         reason: Why it gets no clusters. None if it has some, or is tried as one region instead.
     """
 
+    function: Function
     boundaries: Boundaries
     blocks: Sequence[Block] = ()
     reason: str | None = None
@@ -172,7 +173,9 @@ class StepCutter:
             for position, value in enumerate(inputs)
             if value in released and value.op is not None
         ]
-        region = NativeRegion.of_ops(self._code, ops, inputs, outputs, shape_derived, freeable)
+        region = NativeRegion.of_ops(
+            self._code, ops, inputs, outputs, shape_derived, freeable, self._clusters.function
+        )
         attempt = region_attempt(region, fusion_groups.total_work_ps(items), dependence)
         if attempt is None:
             return self._plain_steps(items) if len(items) > 1 else cut_fallback(items)

@@ -319,6 +319,41 @@ def test_pooling_around_a_saved_encoder_skips(tmp_path, computed):
     assert computed
 
 
+def pipeline(mask, head=mean):
+    """A model between two kernels, the first of which pads as a tokenizer would."""
+    tokenize = mlrt.kernel("app.tokenize", results=[SPEC, SPEC])(lambda ids: (ids, mask))
+    store = mlrt.kernel("app.store", results=[mlrt.TensorSpec(None, "float32")])(lambda x: x)
+
+    def main(ids):
+        ids, mask = tokenize(ids)
+        pooled = head(encode(embed(ids, mask), mask, additive(LOWEST)), mask)
+        return store(pooled), pooled * 2, mask.sum(1)
+
+    return mlrt.trace(main, SPEC)
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_model_between_kernels_skips(name, computed):
+    check(program := pipeline(MASKS[name]), IDS)
+    assert computed or name == "empty row"
+    assert verdict(program, IDS)["inputs"] == ["app.tokenize[1]"]
+
+
+async def test_a_model_between_kernels_skips_when_started_and_when_profiled(computed):
+    want = check(program := pipeline(RIGHT, first), IDS)
+    with mlrt.profile() as profile:
+        assert_same(list((await program.run(IDS)).values()), want)
+    assert profile.to_dict()["masked_share"] > 0
+    async with mlrt.open_runtime() as runtime:
+        assert_same([await x for x in runtime.start(program, IDS).values()], want, 2e-4)
+    assert len(computed) == 3
+
+
+def test_a_kernel_that_reads_every_position_gets_them_all(computed):
+    check(program := pipeline(RIGHT, lambda x, mask: x), IDS)
+    assert not computed and "every position" in verdict(program, IDS)["reason"]
+
+
 def test_the_bits_do_not_depend_on_the_workers_or_on_a_profile(classifier, computed):
     async def run(workers):
         async with mlrt.open_runtime(workers):

@@ -15,6 +15,7 @@ from mlrt.plan import thresholds
 from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.masks.analysis import MaskPlan, analyse
 from mlrt.plan.masks.flat_code import CannotSkip, tie_sizes
+from mlrt.plan.native_region import NativeRegion
 from tests.helpers import assert_same, floats
 
 SIZE = 8  # Of every axis, so that none can be told from another by its size.
@@ -128,7 +129,8 @@ def test_skipping_changes_no_result(any_size):
         rng = np.random.default_rng(seed)
         module, ids = random_program(rng), rng.integers(SIZE, size=(SIZE, SIZE))
         pattern, sizes = tie_sizes(module.functions["main"].params, [(ids.dtype, ids.shape)] * 2)
-        plan = analyse(ModuleCode(module), "main", pattern)
+        region = NativeRegion.of_function(ModuleCode(module), module.functions["main"], 0, ())
+        plan = analyse(region, pattern)
         right = np.arange(SIZE) < rng.integers(SIZE, size=(SIZE, 1))
         masks = [right, right[:, ::-1], rng.random(ids.shape) < 0.3, right * (ids % 4 - 1)]
         for mask in masks if isinstance(plan, MaskPlan) else ():

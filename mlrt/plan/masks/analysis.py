@@ -11,7 +11,6 @@ import numpy as np
 
 from mlrt.ir.graph import Value
 from mlrt.plan import thresholds
-from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.masks import groups
 from mlrt.plan.masks.axes import Axes
 from mlrt.plan.masks.body import POSITIONS, ROWS, Body
@@ -29,6 +28,7 @@ from mlrt.plan.masks.flat_code import (
 from mlrt.plan.masks.gates import UNDERFLOW, Gate, ScoreGate, needed_positions
 from mlrt.plan.masks.prelude import Prelude, Values
 from mlrt.plan.masks.proof import Proof, masked_factors
+from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import dims
 from mlrt_ops.core.bounded_cache import LruCache
 from mlrt_ops.core.dims import Dim
@@ -48,13 +48,11 @@ class Selection:
     groups: Sequence[groups.Group]
 
 
-def analyse(
-    code: ModuleCode, function: str, input_types: Sequence[TensorType]
-) -> MaskPlan | str | None:
-    """Return how `function` skips positions, or why it cannot, or None if it has no mask."""
+def analyse(region: NativeRegion, input_types: Sequence[TensorType]) -> MaskPlan | str | None:
+    """Return how `region` skips positions, or why it cannot, or None if it has no mask."""
     if any(0 in x.shape for x in input_types):
         return None
-    flat = flatten(code, function, input_types)
+    flat = flatten(region, input_types)
     axes, reason = Axes(flat), None
     for positions in masked_factors(flat, axes)[:_MAX_FACTORS]:
         if flat.refusal:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +15,7 @@ from mlrt.ir.builder import Builder
 from mlrt.ir.graph import Op, Signature, Value
 from mlrt.plan.linear_code import ModuleCode
 from mlrt.plan.masks import one_hot
+from mlrt.plan.native_region import NativeRegion
 from mlrt_ops.core import dims, dtypes, types
 from mlrt_ops.core.attributes import with_defaults
 from mlrt_ops.core.dims import UNKNOWN, Dim, Shape, Sym
@@ -139,12 +140,13 @@ class FlatCode:
         return [position for position, value in enumerate(self.inputs) if value in reached]
 
 
-def flatten(code: ModuleCode, function: str, input_types: Sequence[TensorType]) -> FlatCode:
-    """Return the flat code of `function`, for inputs of these types."""
-    flattener = _Flattener(code, input_types)
+def flatten(region: NativeRegion, input_types: Sequence[TensorType]) -> FlatCode:
+    """Return the flat code of `region`, for inputs of these types."""
+    flattener = _Flattener(region.code, input_types)
     outputs = []
     try:
-        outputs = flattener.inline(function, flattener.inputs)
+        inputs = dict(zip(region.inputs, flattener.inputs, strict=True))
+        outputs = flattener.inline(*region.program_order(), inputs, region.outputs)
     except CannotSkip as error:
         flattener.refusal = flattener.refusal or CannotSkip(error.reason)
     return FlatCode(
@@ -171,14 +173,29 @@ class _Flattener:
         self.parts = dict.fromkeys(self.inputs, Part.INPUTS)
         self.originals: dict[Op, Op] = {}
 
-    def inline(self, name: str, arguments: Sequence[Value]) -> list[Value]:
-        function = self._code.module.functions[name]
-        ops, source = self._code.program_order(function)
-        copies = dict(zip(function.params, arguments, strict=True))
+    def inline(
+        self,
+        ops: Sequence[Op],
+        source: Callable[[Value], Value],
+        copies: dict[Value, Value],
+        outputs: Sequence[Value],
+    ) -> list[Value]:
+        """Append copies of `ops`, and return those of `outputs`. `copies` has their inputs'."""
+
+        def copy_of(value: Value) -> Value:
+            if (
+                value := source(value)
+            ) not in copies:  # A cluster's constants are not among its ops.
+                assert value.op is not None
+                copies[value] = self._copy(value.op, [])
+            return copies[value]
+
         for op in ops:
-            operands = [copies[source(value)] for value in op.operands]
+            operands = list(map(copy_of, op.operands))
             if op.definition is control.CALL:
-                results = self.inline(op.attributes["callee"].name, operands)
+                callee = self._code.module.functions[op.attributes["callee"].name]
+                arguments = dict(zip(callee.params, operands, strict=True))
+                results = self.inline(*self._code.program_order(callee), arguments, callee.returns)
             elif op.definition is control.CAST:  # The region's own plan has checked the type.
                 results = operands
             elif op.definition is control.READ_VARIABLE:  # Go on, to see if there is a mask at all.
@@ -188,7 +205,7 @@ class _Flattener:
             else:
                 results = [self._copy(op, operands)]
             copies.update(zip(op.results, results, strict=True))
-        return [copies[source(value)] for value in function.returns]
+        return list(map(copy_of, outputs))
 
     def _copy(self, op: Op, operands: list[Value]) -> Value:
         kernel = op.definition
