@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from mlrt.frontends.lowerings import activations
 from mlrt.frontends.onnx.node import Node
 from mlrt.frontends.onnx.operators.shape import flatten
 from mlrt.frontends.onnx.registry import operator
@@ -57,12 +58,7 @@ def selu(node: Node, x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SE
 
 @operator("Softplus", float32=True)
 def softplus(node: Node, x: Value) -> Value:
-    """Translate Softplus as `max(x, 0) + log1p(exp(-|x|))`, which cannot overflow.
-
-    At 0, `np.maximum` has a gradient of 0.5, which is the right one for softplus.
-    """
-    tail = node.emit("np.exp", node.emit("np.negative", node.emit("np.abs", x)))
-    return node.add(node.emit("np.maximum", x, 0), node.emit("np.log1p", tail))
+    return activations.softplus(node.emit, x)
 
 
 @operator("Shrink", float32=True)

@@ -168,13 +168,7 @@ def selu(node: Node, x: Value) -> Value:
 
 @operator("Softplus")
 def softplus(node: Node, x: Value) -> Value:
-    """`log(1 + exp(x))`, in a form that cannot overflow."""
-    decay = node.elementwise(
-        "np.exp", node.elementwise("np.negative", node.elementwise("np.abs", x))
-    )
-    return node.elementwise(
-        "np.add", node.elementwise("nn.relu", x), node.elementwise("np.log1p", decay)
-    )
+    return activations.softplus(node.elementwise, x)
 
 
 @operator("Softsign")
