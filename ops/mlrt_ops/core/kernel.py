@@ -211,10 +211,13 @@ class Kernel:
         if not names:
             return functools.partial(run, **fixed) if fixed else run
 
+        dynamic = list(enumerate(names, data_count))
+
         def run_with_sizes(*operands: Array) -> Any:
-            attribute_operands = zip(names, operands[data_count:], strict=True)
-            sizes = {name: _sizes_from_array(name, array) for name, array in attribute_operands}
-            return run(*operands[:data_count], **(fixed | sizes))
+            resolved = fixed.copy()
+            for position, name in dynamic:
+                resolved[name] = _sizes_from_array(name, operands[position])
+            return run(*operands[:data_count], **resolved)
 
         return run_with_sizes
 

@@ -12,9 +12,18 @@ from mlrt_ops.core.types import RuleError
 from mlrt_ops.core.work import Work, per_operand
 from mlrt_ops.lowering import checks as lowering
 
+_MAX_COUNTED = 4096  # Up to this many elements, counting them is quicker than `all`.
+
+
+def _is_all_true(condition: Array) -> bool | np.bool_:
+    if not condition.ndim:
+        return bool(condition)
+    size = condition.size
+    return np.count_nonzero(condition) == size if size <= _MAX_COUNTED else condition.all()
+
 
 def _assert(condition: Array, message: str) -> np.bool_:
-    if not (condition.all() if condition.ndim else condition):
+    if not _is_all_true(condition):
         raise RuleError(message)
     return np.True_
 
@@ -32,7 +41,7 @@ define(
 
 
 def _ensure(x: Array, condition: Array, message: str) -> Array:
-    if not (condition.all() if condition.ndim else condition):
+    if not _is_all_true(condition):
         raise ValueError(message)
     return x
 

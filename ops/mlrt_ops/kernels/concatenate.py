@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,10 +65,14 @@ def _stack_axis_map(use: KernelUse) -> list[AxisMap]:
 
 
 def _prepare_stack(*parts: TensorType, axis: int) -> Callable[..., Any] | None:
-    """A fast `run` for numbers of one dtype, such as the sizes that make up a shape."""
-    dtype = parts[0].dtype
-    if dtype == STRING or any(x.rank or x.dtype != dtype for x in parts):
+    """A `run` without the checks of `np.stack`, which take most of its time on small parts."""
+    dtype, rank = parts[0].dtype, parts[0].rank
+    if dtype == STRING or any(x.dtype != dtype for x in parts):
         return None
+    if rank:
+        axis %= rank + 1
+        with_new_axis = operator.itemgetter((*[slice(None)] * axis, None))
+        return lambda *arrays: np.concatenate(list(map(with_new_axis, arrays)), axis)
     return lambda *numbers: np.array(numbers, dtype)
 
 

@@ -91,8 +91,11 @@ def _prepare_dims(*operands: TensorType, sizes: Sequence[str], scalar: bool) -> 
     """A fast `run` for one operand, if each size is a number or a multiple of one dimension."""
     terms = [_parse_size(size) for size in sizes]
     picks = [term for term, *rest in terms if not rest and len(term[1]) <= 1]
-    if len(operands) > 1 or scalar or len(picks) < len(terms):
+    if len(operands) > 1 or len(picks) < len(terms):
         return None
+    if scalar:
+        ((factor, axes),) = picks
+        return lambda x: np.array(factor * x.shape[axes[0]] if axes else factor, I64)
     return lambda x: np.array(
         [n * x.shape[positions[0]] if positions else n for n, positions in picks], I64
     )
@@ -124,8 +127,17 @@ DIMS = define(
     attributes={"sizes": STRINGS, "scalar": BOOL(False)},
     work=free,
     reads_data=False,
-    examples=[example((2, 3), (4,), sizes=["d0*d2 + -1", "7"])],
+    examples=[
+        example((2, 3), (4,), sizes=["d0*d2 + -1", "7"]),
+        example((2, 3), sizes=["2*d1"], scalar=True),
+    ],
 )
+
+
+def _full(fill: Array, shape: Any) -> Array:
+    result = np.empty(shape, fill.dtype)  # `np.full` takes twice as long for a small array.
+    result[...] = fill
+    return result
 
 
 def _full_shape(fill: Shape, shape: Shape) -> Shape:
@@ -137,7 +149,7 @@ def _full_shape(fill: Shape, shape: Shape) -> Shape:
 define(
     "np.full",
     kind=KernelKind.CREATION,
-    run=lambda fill, shape: np.full(shape, fill, fill.dtype),
+    run=_full,
     type_rule=tensor_rule(_full_shape),
     attributes={"shape": SIZES},
     replicates=True,
@@ -172,7 +184,7 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
 ARANGE = define(
     "np.arange",
     kind=KernelKind.CREATION,
-    run=lambda *bounds: np.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
+    run=lambda start, stop, step: np.arange(start.item(), stop.item(), step.item(), start.dtype),
     type_rule=_arange_rule,
     arity=(3, 3),
     shape_operands=slice(None),

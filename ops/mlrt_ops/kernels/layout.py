@@ -21,7 +21,7 @@ from mlrt_ops.lowering import data_movement as lowering
 
 
 def _reshape(x: Array, shape: tuple[int, ...], copy_zeros: bool) -> Array:
-    if min(shape, default=1) < 1:  # NumPy would take any negative size as -1.
+    if shape and min(shape) < 1:  # NumPy would take any negative size as -1.
         shape = _reshape_shape(x.shape, shape, copy_zeros)  # type: ignore[assignment]
     return x.reshape(shape)
 
