@@ -14,11 +14,11 @@ import numpy as np
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import Array
 from mlrt_ops.core.symbolic import any_symbolic, maximum, nominal
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import Buffer
 
 LiveRanges: TypeAlias = dict[Buffer, tuple[int, int]]
 
-CACHE_LINE = 64
 OVERREAD_BYTES = 512  # A microkernel may read this far past the end of a temporary.
 
 _WORTH_COMPACTING_BYTES = 1 << 22  # The quadratic placement is tried only above this arena size.
@@ -26,11 +26,6 @@ _MAX_COMPACTED_BUFFERS = 1000  # With more buffers, that placement is too slow.
 # malloc is quick to give a smaller arena, and a larger one is too much to hold while idle.
 _CACHED_SIZES = range(1 << 17, 1 << 26)
 _GROWTH_DIVISOR = 8  # An arena that is outgrown gets this much room, since it may grow again.
-
-
-def bytes_to_cache_line(memory: Array) -> int:
-    """The distance from the start of `memory` to its first whole cache line."""
-    return int(-memory.__array_interface__["data"][0] % CACHE_LINE)
 
 
 def with_slack(size: int) -> int:

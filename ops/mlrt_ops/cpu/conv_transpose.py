@@ -21,8 +21,8 @@ from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import maximum
 from mlrt_ops.cpu import nhwc
 from mlrt_ops.cpu.commands import CommandList
-from mlrt_ops.cpu.conv import implicit_gemm
 from mlrt_ops.cpu.copy import copy
+from mlrt_ops.cpu.implicit_gemm import convolve_into
 from mlrt_ops.lowering.views import Margins, Sizes, View
 
 _MAX_RESIDUES = 64  # Each is a command, with its own packed weights.
@@ -123,7 +123,7 @@ def _convolve_residue(
         weights = weights.index(3 + index, residue.taps)
         target = target.index(2 + index, residue.outputs)
     taps_first = weights.transpose([0, *range(3, len(weights.shape)), 1, 2])
-    implicit_gemm(commands, image, taps_first, None, [r.axis for r in residues], target)
+    convolve_into(commands, image, taps_first, None, [r.axis for r in residues], target)
 
 
 def _zero_unreached(

@@ -17,10 +17,10 @@ from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import F32, DType
 from mlrt_ops.core.symbolic import all_same, is_symbolic, minimum, nominal, same
 from mlrt_ops.cpu import caches, microkernels
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.encoding import UNLIMITED, GemmBlock, GemmParams, GemmRun, RowWalk
 from mlrt_ops.cpu.microkernels import ROW_LANES, GemmKernel, GemmMode, VectorUnit
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import View, coalesce_axes
 
 MAX_GEMV_COLUMNS = 3  # With so few columns, it is faster to vectorise along k.

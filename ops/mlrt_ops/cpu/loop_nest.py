@@ -12,11 +12,11 @@ from typing import NamedTuple
 from mlrt_ops.core import symbolic
 from mlrt_ops.core.symbolic import nominal, same
 from mlrt_ops.cpu import caches, tiling
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES, Bands, Tiles
 from mlrt_ops.cpu.microkernels import GemmKernel
 from mlrt_ops.cpu.tiling import L1_BYTES, L2_BYTES, MIN_TALL_ROWS, MIN_TASK_NS, TALL_ROWS, TASK_NS
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import Buffer
 
 _MIN_ROWS = 6  # With small weights, one register tile is enough.

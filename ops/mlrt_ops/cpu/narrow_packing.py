@@ -17,10 +17,10 @@ from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.dtypes import I32, Array, DType
 from mlrt_ops.core.quantized_weights import QuantizedWeights, unpack_codes
 from mlrt_ops.cpu import int16_sums
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel
 from mlrt_ops.cpu.packing import aligned_zeros, constant_key
 from mlrt_ops.host import mapped_pages
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import Buffer, View
 
 U8, I8 = np.dtype(np.uint8), np.dtype(np.int8)

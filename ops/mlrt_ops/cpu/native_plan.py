@@ -18,13 +18,13 @@ import numpy as np
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.threads import KernelCancelled
 from mlrt_ops.core.types import FreshResults
-from mlrt_ops.cpu import arena
 from mlrt_ops.cpu.allocation import Allocation
 from mlrt_ops.cpu.conditional_loop import ConditionalLoop
 from mlrt_ops.cpu.failure import FailureKind, NativeFailure, Status, failure_of
 from mlrt_ops.cpu.shared_passes import Participant, SharedRun
 from mlrt_ops.cpu.thread_pool import IntraOpPool, Segment
 from mlrt_ops.host import growth
+from mlrt_ops.host.alignment import bytes_to_cache_line
 from mlrt_ops.lowering.views import Sizes, View
 
 BYTE = np.dtype(np.uint8)
@@ -79,7 +79,7 @@ class HostStep:
                 return x.as_array(arrays[array_position(x.buffer.slot)])
             return x.as_array(arrays[0], arena_start)
 
-        arena_start = arena.bytes_to_cache_line(arrays[0])
+        arena_start = bytes_to_cache_line(arrays[0])
         operands, target = list(map(as_array, self.operands)), self.result
         is_per_buffer = isinstance(arrays, list)
         if not is_per_buffer or target.buffer.slot is None or not self.may_adopt:
@@ -136,7 +136,7 @@ class MemoryStep:
                 raise MemoryError from None
             # A temporary starts on a cache line, as it would in an arena.
             arrays[position] = (
-                array[arena.bytes_to_cache_line(array) :] if isinstance(shape, int) else array
+                array[bytes_to_cache_line(array) :] if isinstance(shape, int) else array
             )
 
 
@@ -273,7 +273,7 @@ class NativePlan:
         ]
 
     def run(self, threads: IntraOpPool, operands: Sequence[Any]) -> list[Array]:
-        if self._is_tiny:  # The calls that this saves would be a fifth of its time.
+        if self._is_tiny:  # The calls that this saves would be a tenth of the call.
             results = FreshResults(map(np.empty, self._shapes, self._dtypes))
             arrays: Any = (np.empty(self.arena_bytes, BYTE), *map(np.asarray, operands), *results)
             if status := threads.launch(self.encoding, arrays, self.parts[0], None):  # type: ignore[arg-type]

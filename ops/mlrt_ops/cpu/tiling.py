@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlrt_ops.core.dims import ceil_div
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.caches import REFERENCE, CacheSizes
 from mlrt_ops.cpu.encoding import SCRATCH_BYTES, UNLIMITED, Tiles
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, ROW_LANES
+from mlrt_ops.host.alignment import CACHE_LINE
 
 # What counts as large when commands are fused, which is the same on every machine.
 L1_BYTES = REFERENCE.l1_budget

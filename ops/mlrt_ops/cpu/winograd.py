@@ -21,11 +21,11 @@ from mlrt_ops.core.dtypes import F32, Array
 from mlrt_ops.core.sliding_window import Axis
 from mlrt_ops.core.symbolic import decide
 from mlrt_ops.cpu import gemm, microkernels, nhwc, packing
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList, Reach
 from mlrt_ops.cpu.copy import contiguous
 from mlrt_ops.cpu.encoding import WinogradParams
 from mlrt_ops.cpu.microkernels import ROW_LANES, WinogradKernel, WinogradTransform
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import Buffer, Sizes, View
 
 _POSITIONS = 16

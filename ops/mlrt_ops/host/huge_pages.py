@@ -13,8 +13,8 @@ import weakref
 import numpy as np
 
 from mlrt_ops.core.dtypes import Array
+from mlrt_ops.host.alignment import CACHE_LINE, bytes_to_cache_line
 
-_ALIGNMENT = 64
 _MIN_BYTES = 1 << 17  # A model of smaller arrays fits in cache, and should not take a huge page.
 _SLAB_BYTES = 1 << 25  # A slab is freed with its last array. Its unused pages take no memory.
 
@@ -25,8 +25,8 @@ _open_slabs: list[tuple[weakref.ref[Array], int]] = []
 def zeros(size: int) -> Array:
     """Returns `size` bytes of zeros that start on a cache line."""
     if size < _MIN_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
-        memory = np.zeros(size + _ALIGNMENT, np.uint8)
-        return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        memory = np.zeros(size + CACHE_LINE, np.uint8)
+        return memory[bytes_to_cache_line(memory) :][:size]
     if size > _SLAB_BYTES // 2:
         return _new_slab(size)
     slab, start = None, 0
@@ -35,7 +35,7 @@ def zeros(size: int) -> Array:
         slab = reference()
     if slab is None or start + size > len(slab):
         slab, start = _new_slab(_SLAB_BYTES), 0
-    _open_slabs.append((weakref.ref(slab), start + size + -size % _ALIGNMENT))
+    _open_slabs.append((weakref.ref(slab), start + size + -size % CACHE_LINE))
     return slab[start : start + size]
 
 

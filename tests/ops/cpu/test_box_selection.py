@@ -5,9 +5,9 @@ import pytest
 
 from mlrt_ops.kernels import KERNELS
 from tests.ops.cpu.common import native
-from tests.ops.references import select_boxes
 
 NAME = "nn.select_boxes"
+SCORE_DTYPES = [np.float32, np.uint8, np.int8]
 
 
 def random_boxes(rng, images, count):
@@ -24,8 +24,7 @@ def run_both(threads, boxes, scores, **limits):
     return result
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.int8])
-def test_any_sizes_and_limits_with_many_ties(threads, dtype):
+def cases_with_many_ties(dtype):
     rng = np.random.default_rng(0)
     for _ in range(25):
         images, count, classes = rng.choice([1, 3]), rng.choice([1, 2, 70, 400]), rng.choice([1, 5])
@@ -37,7 +36,22 @@ def test_any_sizes_and_limits_with_many_ties(threads, dtype):
             "max_overlap": float(rng.choice([0, 0.25, 0.5, 1])),
             "min_score": float(rng.choice([-1000, -3.5, 10.5, 1000])),
         }
-        result = run_both(threads, boxes, scores, **limits)
+        yield boxes, scores, limits
+
+
+@pytest.mark.parametrize("dtype", SCORE_DTYPES)
+def test_any_sizes_and_limits(threads, dtype):
+    for boxes, scores, limits in cases_with_many_ties(dtype):
+        run_both(threads, boxes, scores, **limits)
+
+
+@pytest.mark.parametrize("dtype", SCORE_DTYPES)
+def test_the_numpy_form_agrees_with_onnxruntime(dtype):
+    from tests.ops.references import select_boxes  # Emulated ARM has no onnxruntime.
+
+    for boxes, scores, limits in cases_with_many_ties(dtype):
+        with np.errstate(invalid="ignore"):
+            result = KERNELS[NAME].run(boxes, scores, **limits)
         np.testing.assert_array_equal(result, select_boxes(boxes, scores, **limits))
 
 

@@ -29,7 +29,6 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from mlrt_ops.core.threads import GIVE_WAY
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import (
     ABSOLUTE,
     ARENA,
@@ -67,6 +66,7 @@ from mlrt_ops.cpu.llvm.builder import (
     Value,
     raw,
 )
+from mlrt_ops.host.alignment import CACHE_LINE
 
 _QUEUE_BYTES = QUEUE_SLOTS * QUEUE_SLOT_BYTES
 _IDLE_POLLS = 3000  # A helper leaves after this many polls (some 200 µs) of a queue with no owner.

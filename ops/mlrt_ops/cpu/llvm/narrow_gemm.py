@@ -20,7 +20,6 @@ from llvmlite import ir
 
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.cpu import int16_sums
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import WORD_BYTES, NarrowGemmParams, RowWalk
 from mlrt_ops.cpu.llvm import narrow_math
 from mlrt_ops.cpu.llvm.builder import I8, I32, I64, Int, IntVariable, RecordPointer, Value, Variable
@@ -28,6 +27,7 @@ from mlrt_ops.cpu.llvm.gemm import Rows
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.llvm.narrow_math import FLOAT, I16, filled
 from mlrt_ops.cpu.microkernels import NarrowGemmKernel, RoundBlocksKernel
+from mlrt_ops.host.alignment import CACHE_LINE
 
 Tile: TypeAlias = Sequence[Sequence[Variable]]  # By row, and then by vector.
 
