@@ -529,7 +529,10 @@ def warm_up(runnable: Runnable, shapes: Any, inputs: Any, workers: int | None) -
     if workers is None and not chosen_engine(runnable):
         counts = {engine.worker_count(None), *engine.open_worker_counts()}
     for (call_shapes, call_inputs), count in itertools.product(calls or [({}, {})], counts):
-        implementation.warm_up(*prepare_question(runnable, call_shapes, call_inputs, count, {}, {}))
+        entries, question = prepare_question(runnable, call_shapes, call_inputs, count, {}, {})
+        implementation.warm_up(entries, question)
+        for entry in entries:
+            engine.prepare_to_shed(entry)
 
 
 def _as_mappings(option: str, value: Any) -> list[Mapping[str, Any]]:

@@ -271,6 +271,7 @@ class Engine:
         # A kernel's call runs in the kernel's slot, and its work is part of the kernel's.
         if self.shedder is not None and not self.pool.holds_slot():
             call.ticket = self.shedder.admit(call, entry, arguments, timeout)
+            frame = call.ticket.before(entry, frame)
         if self.admission is not None:
             call.permit = self.admission.try_request(self._max_queued, call.urgency)
             if call.permit is None:
@@ -365,6 +366,14 @@ substitute: contextvars.ContextVar[Engine | None] = contextvars.ContextVar("mlrt
 def open_worker_counts() -> set[int]:
     """Return the numbers of workers of the runtimes that exist and are not closed."""
     return {engine.pool.size for engine in list(_engines) if not engine.closed}
+
+
+def prepare_to_shed(entry: Entry) -> None:
+    """If any open runtime sheds load, do now what the first call of `entry` there would have to."""
+    if any(engine.shedder and not engine.closed for engine in list(_engines)):
+        from mlrt.runtime import service_times
+
+        service_times.work_of(entry)
 
 
 def default_engine() -> Engine:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import math
 import statistics
+import weakref
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -34,6 +35,7 @@ from mlrt_ops.core.types import TensorType
 # Each monomial's coefficient. A `Dim` cannot have so many terms.
 _Polynomial: TypeAlias = Counter[Monomial]
 
+_MAX_QUICK_OPS = 64  # Adding up their work takes about 40 µs for each.
 _SAMPLES = 7  # A median of these ignores a call that had to compile, or met a busy host.
 _CLASSES_PER_OCTAVE = 4  # Inputs in one class differ in size by under a fifth.
 _MIN_PS = 1_000_000  # So that a factor can correct the polynomial of any program.
@@ -108,11 +110,41 @@ class ServiceTime(NamedTuple):
         return max(_STALE_S, _STALE_COSTS * min(self.seconds, timeout))
 
 
+class Work(NamedTuple):
+    """What the kernels' work rules say of a call.
+
+    Attributes:
+        kernel_times: The seconds of each user's kernel that needs a worker.
+    """
+
+    picoseconds: _Polynomial
+    kernel_times: dict[str, float]
+    has_batches: bool
+
+
+UNKNOWN_WORK = Work(Counter(), {}, False)
+_works: weakref.WeakKeyDictionary[Function, Work] = weakref.WeakKeyDictionary()
+
+
+def work_of(entry: Entry) -> Work:
+    """Return the work of a call. For a large model, the first time takes a part of a second."""
+    function = entry.module.functions[entry.name]
+    return _works.get(function) or _works.setdefault(function, _sum_work(entry))
+
+
+def is_work_at_hand(entry: Entry) -> bool:
+    """Whether `work_of` is quick enough for an event loop's thread."""
+    module = entry.module
+    if module.functions[entry.name] in _works:
+        return True
+    return sum(len(function.ops) for function in module.bottom_up([entry.name])) <= _MAX_QUICK_OPS
+
+
 class ServiceTimes:
     """Predicts the calls of one exported function. The caller provides the locking."""
 
-    def __init__(self, entry: Entry) -> None:
-        self._work_ps, self._declared_kernel_times, self._is_batched = _work_of(entry)
+    def __init__(self, entry: Entry, work: Work | None = None) -> None:
+        self._work_ps, self._declared_kernel_times, self._is_batched = work or work_of(entry)
         # For each size that an input names: that input's position, and the axis.
         self._size_sources = {
             dim.name: (position, axis)
@@ -171,12 +203,8 @@ def _size_class(argument: Any) -> int:
     return round(math.log2(1 + size) * _CLASSES_PER_OCTAVE)
 
 
-def _work_of(entry: Entry) -> tuple[_Polynomial, dict[str, float], bool]:
-    """Return the picoseconds of a call, and the seconds of each user's kernel that needs a worker.
-
-    The last result says whether it has batches. A loop counts as one trip, and a branch as its
-    cheapest arm.
-    """
+def _sum_work(entry: Entry) -> Work:
+    """A loop counts as one trip, and a branch as its cheapest arm."""
     totals: dict[str, _Polynomial] = {}
     kernel_times, is_batched = {}, False
     for function in entry.module.bottom_up([entry.name]):
@@ -194,7 +222,7 @@ def _work_of(entry: Entry) -> tuple[_Polynomial, dict[str, float], bool]:
                 if not kernel.builtin:
                     kernel_times[kernel.name] = op.cost * 1e-9
         totals[function.name] = total
-    return totals[entry.name], kernel_times, is_batched
+    return Work(totals[entry.name], kernel_times, is_batched)
 
 
 def _ops_with_tied_sizes(module: Module, function: Function) -> Sequence[Op]:

@@ -23,9 +23,12 @@ import attrs
 from mlrt import formatting
 from mlrt.errors import OverloadedError, escape_controls
 from mlrt.execution.context import CallContext
+from mlrt.runtime import service_times
 from mlrt.runtime.entry import Entry
 from mlrt.runtime.service_times import ServiceTime, ServiceTimes
 from mlrt_scheduler.call import Call
+from mlrt_scheduler.futures import Frame
+from mlrt_scheduler.policy import HEAVY_NS
 from mlrt_scheduler.pool import Pool, RunningJob
 from mlrt_scheduler.semaphores import ADMISSION, Semaphore
 
@@ -49,6 +52,7 @@ class Ticket:
 
     shedder: Shedder
     call: CallContext
+    arguments: Sequence[Any]
     function: _Function
     service: ServiceTime
     timeout: float | None
@@ -61,6 +65,15 @@ class Ticket:
     def check_start(self) -> OverloadedError | None:
         return self.shedder.check_start(self)
 
+    def before(self, entry: Entry, frame: Frame) -> Frame:
+        """Return the call's `frame`, preceded if need be by adding up its function's work."""
+        return frame if self.function.is_work_known else self._learn_work_then(entry, frame)
+
+    def _learn_work_then(self, entry: Entry, frame: Frame) -> Frame:
+        yield HEAVY_NS
+        self.shedder.learn_work(self.function, entry)
+        return (yield frame)
+
     def retire(self) -> None:
         self.shedder.retire(self)
 
@@ -69,7 +82,10 @@ class _Function:
     """What has been learnt about the calls of one exported function."""
 
     def __init__(self, entry: Entry) -> None:
-        self.name, self.times, self.margin = entry.name, ServiceTimes(entry), _MIN_MARGIN
+        self.name, self.margin = entry.name, _MIN_MARGIN
+        # Until `Shedder.learn_work` has run, the calls of a large function count as taking no time.
+        self.is_work_known = service_times.is_work_at_hand(entry)
+        self.times = ServiceTimes(entry, None if self.is_work_known else service_times.UNKNOWN_WORK)
         self.live_calls, self.successes, self.late_at = 0, 0, -math.inf
         # An `OverloadedError` means that the call has done nothing, so that it can be made again.
         self.may_drop_late = not (entry.effects.impure or entry.effects.ordering_keys)
@@ -100,7 +116,9 @@ class Shedder:
         with self._lock:
             service = function.times.predict(arguments, self._company(function))
             order = (call.urgency, call.seniority, id(call))
-            ticket = Ticket(self, call, function, service, timeout, order, function.successes)
+            ticket = Ticket(
+                self, call, arguments, function, service, timeout, order, function.successes
+            )
             position = bisect.bisect(self._tickets, order, key=_order)
             if timeout is not None and self._tickets:
                 self._check(ticket, timeout, position, running)
@@ -108,6 +126,18 @@ class Shedder:
             function.live_calls += 1
         call.kernel_times = service.correction.kernel_times
         return ticket
+
+    def learn_work(self, function: _Function, entry: Entry) -> None:
+        """Add up the work of a function, and predict its live calls again. This needs a worker."""
+        times = ServiceTimes(entry)
+        with self._lock:
+            if function.is_work_known:
+                return
+            function.times, function.is_work_known = times, True
+            for ticket in self._tickets:
+                if ticket.function is function:
+                    ticket.service = times.predict(ticket.arguments, function.live_calls - 1)
+                    ticket.call.kernel_times = ticket.service.correction.kernel_times
 
     def check_start(self, ticket: Ticket) -> OverloadedError | None:
         """Return an error if a call that has only now got a worker is too late to use it.

@@ -46,6 +46,24 @@ async def test_a_burst_counts_before_any_of_it_has_started():
             runtime.start(program, 5)
 
 
+@pytest.mark.parametrize("is_warm", [False, True])
+async def test_a_large_program_is_priced_on_a_worker_or_by_warm_up(monkeypatch, is_warm):
+    monkeypatch.setattr(service_times, "_MAX_QUICK_OPS", 0)
+    desk, sum_work, in_slot = Desk(MINUTE), service_times._sum_work, []
+    async with mlrt.open_runtime(1, shed=True) as runtime:
+        if is_warm:
+            desk.program.warm_up()
+        holds_slot = runtime._engine.pool.holds_slot
+        monkeypatch.setattr(
+            service_times, "_sum_work", lambda x: in_slot.append(holds_slot()) or sum_work(x)
+        )
+        await desk.occupy(runtime, timeout=4 * MINUTE)
+        with pytest.raises(mlrt.OverloadedError, match="predicted cost is 63.0 s.* takes 6"):
+            runtime.start(desk.program.with_options(timeout=1.5 * MINUTE, priority=-1), 1)
+        desk.open.set()
+    assert in_slot == ([] if is_warm else [True])
+
+
 async def test_an_idle_runtime_sheds_nothing_even_if_calls_wait_for_the_outside():
     desk, (promise, future) = Desk(60 * MINUTE), mlrt.promise()
     async with mlrt.open_runtime(1, shed=True) as runtime:
