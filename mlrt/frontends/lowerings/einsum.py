@@ -1,4 +1,8 @@
-"""Einstein sums. One of two operands becomes a matrix product, which has a native form."""
+"""Einstein sums, which is how Keras writes many dense layers.
+
+One of two operands becomes a matrix product. Unlike `np.einsum`, that keeps 16-bit and 8-bit
+weights narrow.
+"""
 
 from __future__ import annotations
 

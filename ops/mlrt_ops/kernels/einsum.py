@@ -24,6 +24,7 @@ from mlrt_ops.core.work import Work, traffic
 from mlrt_ops.gradients import einsum as gradients
 from mlrt_ops.host import blas
 from mlrt_ops.kernels.matmul import shared_matmul
+from mlrt_ops.lowering import einsum as lowering
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _MIN_PATH_MULTIPLICATIONS = 1 << 16  # With fewer, a plain loop beats finding a path.
@@ -253,6 +254,7 @@ EINSUM = define(
     tune=lambda constants, **attributes: functools.partial(_parallel_einsum, **attributes),
     aliases=True,
     axis_map=_axis_map,
+    lowering=lowering.rule(labels),
     gradient=gradients.einsum(labels),
     examples=[
         example((2, 3, 4), (4, 5), subscripts="...j,jk"),
