@@ -9,12 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlrt.autodiff.grad import stop_gradient
-from mlrt.nn.support import (
-    as_array,
-    call_kernel,
-    on_floats,
-    public,
-)
+from mlrt.nn.support import as_array, call_kernel, cast, on_floats, public
 
 
 @public
