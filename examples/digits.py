@@ -2,6 +2,8 @@
 
 Each replica takes half of a batch, and an all-reduce adds up their gradients. The whole step, with
 the update, is one program.
+
+Needs an extra: pip install ".[examples]"
 """
 
 import numpy as np

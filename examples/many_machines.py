@@ -2,6 +2,8 @@
 
 python examples/many_machines.py                    # two workers on this machine
 python examples/many_machines.py tcp://HOST:8786    # a cluster of your own
+
+Needs an extra: pip install ".[dask]"
 """
 
 import argparse

@@ -53,15 +53,17 @@ async def ask(situation: str, **delays: float) -> None:
     began = time.perf_counter()
     try:
         outputs = await pipeline.run("how to bake bread")
-        answer = f"best of {len(outputs['scores'])}: {DOCUMENTS[outputs['best']]}"
+        outcome = f"best of {len(outputs['scores'])}: {DOCUMENTS[outputs['best']]}"
     except mlrt.DeadlineError as error:
-        answer = f"DeadlineError: {error}"
-    print(f"{situation}: {(time.perf_counter() - began) * 1000:.0f} ms\n  {answer}")
+        outcome = f"DeadlineError: {error}"
+    print(f"{situation}: {(time.perf_counter() - began) * 1000:.0f} ms\n  {outcome}")
 
 
 async def main() -> None:
+    print("One program embeds a query, searches two shelves over HTTP, and reranks the hits.\n")
     with store.serving():
-        await ask("both lookups take 100 ms", recent=0.1, archive=0.1)
+        await answer.run("bread")  # The first call traces and compiles, so it gets no deadline.
+        await ask("each lookup takes 100 ms, and they overlap", recent=0.1, archive=0.1)
         await ask("the archive hangs, and its fallback answers", recent=0.1, archive=30)
         await ask("both hang, and the deadline ends the call", recent=30, archive=30)
 

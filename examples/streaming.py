@@ -1,7 +1,7 @@
 """Finds outliers in a stream of readings, keeps its state in variables, and resumes when restarted.
 
-python streaming.py state.safetensors 40     # the first 40 chunks
-python streaming.py state.safetensors 100    # goes on from there; killing it is safe too
+python examples/streaming.py state.safetensors 40     # the first 40 chunks
+python examples/streaming.py state.safetensors 100    # goes on from there, even if killed
 """
 
 import sys

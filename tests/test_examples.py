@@ -43,3 +43,8 @@ def test_embedding_server(minilm):
     pytest.importorskip("grpc")
     printed = run("embedding_server.py")
     assert "Octopuses" in printed and 'mlrt_batched_requests_total{model="minilm"} 7.0' in printed
+
+
+def test_the_index_names_every_example():
+    index = (EXAMPLES / "README.md").read_text()
+    assert [path.name for path in EXAMPLES.glob("*.py") if path.name not in index] == []
