@@ -17,7 +17,6 @@ from mlrt.costmodel import command_counts
 from mlrt.costmodel.command_counts import Counts
 from mlrt_ops.core.dims import ceil_div
 from mlrt_ops.core.symbolic import actual
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.commands import Access, Command, CommandList
 from mlrt_ops.cpu.encoding import Bands, Tiles
 from mlrt_ops.cpu.loop_nest import LoopNest
@@ -25,6 +24,7 @@ from mlrt_ops.cpu.memory_plan import plan_arena
 from mlrt_ops.cpu.microkernels import ElementwiseKernel, TransposeKernel
 from mlrt_ops.cpu.scheduling import Phase, ScheduledLoop, loop_nests, phases_of, schedule, total_ns
 from mlrt_ops.cpu.segments import HELPER_WAKEUP_NS
+from mlrt_ops.host.alignment import CACHE_LINE
 from mlrt_ops.lowering.views import Buffer
 
 _MAX_STREAMS = 32  # That a hardware prefetcher follows at once.

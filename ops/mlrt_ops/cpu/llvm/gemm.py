@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from mlrt_ops.cpu.arena import CACHE_LINE
 from mlrt_ops.cpu.encoding import GemmBlock, GemmParams, GemmRun, RowAddresses, size_in_bytes
 from mlrt_ops.cpu.llvm import narrow_math, primitives
 from mlrt_ops.cpu.llvm.builder import (
@@ -37,6 +36,7 @@ from mlrt_ops.cpu.llvm.builder import (
 from mlrt_ops.cpu.llvm.epilogue import Epilogue
 from mlrt_ops.cpu.llvm.microkernel_abi import MicrokernelModule
 from mlrt_ops.cpu.microkernels import MAX_TILE_ROWS, GemmKernel
+from mlrt_ops.host.alignment import CACHE_LINE
 
 _STEP_BYTES = 4  # One step of k in a contraction: a float32, or a pair of int16.
 _IDENTITIES = {"max": -math.inf, "min": math.inf}
