@@ -58,7 +58,7 @@ def compile_(
     from mlrt.remat.fit_memory import fit_memory
 
     program = Program(module) if function is None else Program(module)[function]
-    input_values = tensor_io.read_inputs(inputs or [], program.input_names)
+    input_values = tensor_io.read_inputs(inputs or [], program.inputs)
     fitted, report = fit_memory(program, memory_budget, shapes=sizes, inputs=input_values)
     fitted.save(output)
     print(json.dumps(report.to_dict()) if as_json else report)

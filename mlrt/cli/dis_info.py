@@ -31,7 +31,7 @@ def dis(
     ] = False,
     kernels: Kernels = None,
 ) -> None:
-    """Print a compiled program, with its streams, fused groups and costs."""
+    """Print a program as compiled. The text shows its streams, fused groups and costs."""
     module = _load_for_display(file, kernels)
     is_too_bulky = sys.stdout.isatty() or summary.constant_bytes(module) > _MAX_PRINTED_BYTES
     print(print_module(module, generic, elide=is_too_bulky and not constants), end="")

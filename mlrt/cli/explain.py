@@ -32,7 +32,7 @@ def explain(
     kernels: Kernels = None,
     as_json: Json = False,
 ) -> None:
-    """Show which parts of a call run as native code, and why the others do not."""
+    """Show which parts of a call run as native code. Each other part has a reason."""
     program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
     explanation = program.with_options(device=device).explain(workers=workers, **query)
     print(json.dumps(explanation.to_dict()) if as_json else explanation)

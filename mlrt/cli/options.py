@@ -6,6 +6,7 @@ import importlib
 import re
 import runpy
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -22,7 +23,8 @@ from mlrt.loading import LoadOptions, compile_file
 Setting = TypeVar("Setting")
 
 app = typer.Typer(
-    help="Run, compile, inspect and profile tensor programs.",
+    help="Run, inspect, profile and serve models and mlrt programs.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -65,11 +67,14 @@ Inputs = Annotated[
         "--input",
         "-i",
         metavar="NAME=VALUE",
-        help="VALUE is JSON, or a .npy or .json file. "
+        help="VALUE is JSON, a .npy or .json file, or plain text for one string. "
         "A .npz, .json or .safetensors file alone gives several inputs.",
     ),
 ]
-Function = Annotated[str | None, typer.Option(help="The exported function to enter.")]
+Function = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The function or signature to call, if there are several."),
+]
 Tensors = Annotated[
     list[str] | None,
     typer.Option(
@@ -79,8 +84,13 @@ Tensors = Annotated[
 Device = Annotated[
     str | None, typer.Option(metavar="D", help="Where to compute, such as cuda:0. Default: cpu.")
 ]
-Workers = Annotated[int | None, typer.Option(min=1, help="The compute budget.")]
-Timeout = Annotated[float | None, typer.Option(min=0, help="Seconds until a call fails.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="How many threads compute. Default: one for each CPU."),
+]
+Timeout = Annotated[
+    float | None, typer.Option(min=0, metavar="SECONDS", help="Fail a call that takes longer.")
+]
 Times = Annotated[
     list[str] | None,
     typer.Option(
@@ -137,7 +147,7 @@ def load_cost_query(
         "trips": parse_trips(trips),
     }
     program = load_program(file, kernels, function)
-    query["inputs"] = tensor_io.read_inputs(inputs or [], program.input_names)
+    query["inputs"] = tensor_io.read_inputs(inputs or [], program.inputs)
     return program, query
 
 
@@ -191,7 +201,16 @@ def _import_kernels(name: str) -> None:
     except Error:
         raise
     except Exception as error:
-        raise ProgramError(f"--kernels {name}: {type(error).__name__}: {error}") from error
+        where = _failing_line(error)
+        raise ProgramError(f"--kernels {name}: {where}{type(error).__name__}: {error}") from error
+
+
+def _failing_line(error: Exception) -> str:
+    """Return "FILE:LINE: " for the statement of the imported module that raised, if one did."""
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.name == "<module>":
+            return f"{Path(frame.filename).name}:{frame.lineno}: "
+    return ""
 
 
 def load_program(

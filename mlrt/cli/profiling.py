@@ -141,7 +141,7 @@ def profile(
         sizes = options.parse_shapes(shapes)
         program = options.load_program(file, kernels, function)
         program = program.with_options(timeout=timeout, device=device)
-        input_values = tensor_io.read_inputs(inputs or [], program.input_names)
+        input_values = tensor_io.read_inputs(inputs or [], program.inputs)
         result = profile_runs(program, Engine(workers), input_values, sizes, runs)
     elif inputs or shapes or runs or workers or device or function or timeout is not None:
         raise InputError(f"{file}: a saved profile is not run again, so it takes no such options")

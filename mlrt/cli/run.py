@@ -39,7 +39,7 @@ def run(
         raise InputError(f"{output}: outputs are saved as .npz; for JSON, use --json")
     program = options.load_program(file, kernels, function, tensors)
     program = program.with_options(timeout=timeout, check_numerics=check_numerics, device=device)
-    input_values = tensor_io.read_inputs(inputs or [], program.input_names)
+    input_values = tensor_io.read_inputs(inputs or [], program.inputs)
     program = with_engine(program, Engine(workers))
     if any(entry.effects.emits for entry in entries_of(program)):
         with program.stream_sync(**input_values) as items:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mlrt import files
 from mlrt.api.checkpoints import read_safetensors
+from mlrt.api.specs import TensorSpec
 from mlrt.errors import InputError
 from mlrt.values import maps
 from mlrt_ops.core import dtypes
@@ -20,51 +21,59 @@ from mlrt_ops.core.dtypes import Array
 _BUNDLES = (".npz", ".json", ".safetensors")  # Files that hold several inputs, by name.
 
 
-def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Any]:
-    """Return the inputs that the `-i` arguments supply. `names` are the program's input names."""
+def read_inputs(arguments: Sequence[str], specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+    """Return the inputs that the `-i` arguments supply. `specs` are the program's inputs."""
     inputs: dict[str, Any] = {}
     for argument in arguments:
-        for name, value in _read_argument(argument, names).items():
+        for name, value in _read_argument(argument, specs).items():
             if name in inputs:
                 raise InputError(f"input {name!r} is given twice")
             inputs[name] = value
     return inputs
 
 
-def _read_argument(argument: str, names: Sequence[str]) -> Mapping[str, Any]:
-    """Read one `-i` argument: NAME=JSON, NAME=FILE, or a file of several inputs."""
+def _read_argument(argument: str, specs: Mapping[str, TensorSpec]) -> Mapping[str, Any]:
+    """Read one `-i` argument: NAME=VALUE, or a file of several inputs."""
     # Names and paths may hold "=" themselves, so try the program's own names first.
-    name = max(
-        (candidate for candidate in names if argument.startswith(f"{candidate}=")),
-        key=len,
-        default=None,
-    )
-    if (
-        name is None
-        and argument.lower().endswith(_BUNDLES)
-        and ("=" not in argument or Path(argument).is_file())
-    ):
-        bundle = _read_file(Path(argument))
-        if not isinstance(bundle, dict):
-            raise InputError(
-                f"{argument}: expected inputs by name; for one input, use -i NAME={argument}"
-            )
+    if names := [name for name in specs if argument.startswith(f"{name}=")]:
+        name = max(names, key=len)
+        return {name: _read_value(name, argument[len(name) + 1 :], specs[name])}
+    named_argument = f"-i {next(iter(specs), 'NAME')}={argument[:80]}"
+    if argument.lower().endswith(_BUNDLES) and ("=" not in argument or Path(argument).is_file()):
+        if not isinstance(bundle := _read_file(Path(argument)), dict):
+            raise InputError(f"{argument}: expected inputs by name; for one, use {named_argument}")
         return bundle
-    if name is None:
-        name, equals, _ = argument.partition("=")
-        if not equals:
-            raise InputError(
-                f"-i {argument[:80]}: expected NAME=VALUE, or a file: {', '.join(_BUNDLES)}"
-            )
-    text = argument[len(name) + 1 :]
+    name, equals, text = argument.partition("=")
+    if equals:  # It names nested inputs, or the call will refuse it, with the names that there are.
+        return {name: _read_value(name, text, TensorSpec(None, None))}
+    raise InputError(
+        f"-i {argument[:80]}: expected NAME=VALUE, as in {named_argument}, "
+        f"or a file of several inputs: {', '.join(_BUNDLES)}"
+    )
+
+
+def _read_value(name: str, text: str, spec: TensorSpec) -> Any:
+    """Read the VALUE of NAME=VALUE: a file, JSON, or the bare text of a single string."""
     if text.lower().endswith((".npy", ".json")):
-        return {name: _read_file(Path(text).expanduser())}
+        return _read_file(Path(text).expanduser())
+    takes_strings = spec.dtype == dtypes.STRING
+    takes_bare_text = takes_strings and spec.shape in ((), (1,))
     try:
-        return {name: _parse_json(text)}
+        value = _parse_json(text)
     except ValueError as error:
+        if takes_bare_text:
+            return text if spec.shape == () else [text]
+        example = """'["a", "b"]'""" if takes_strings else "'[1, 2.5]', true or NaN"
+        advice = f"JSON is as in {example}"
+        if text.lower().endswith(_BUNDLES):
+            advice = f"That file holds inputs by name, so give it alone: -i {text[:80]}"
         raise InputError(
-            f"input {name!r}: {text[:80]!r} is neither JSON ({error}) nor a .npy or .json file"
+            f"input {name!r}: {text[:80]!r} is neither JSON ({error}) nor a .npy or .json file. "
+            f"{advice}"
         ) from None
+    if takes_bare_text and not isinstance(value, str | list | None):  # Such as 2024, or true.
+        return text if spec.shape == () else [text]
+    return value
 
 
 def _parse_json(text: str) -> Any:
@@ -94,6 +103,9 @@ def _read_file(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror or error}") from error
     except Exception as error:  # Each of the three readers has errors of its own.
+        if "allow_pickle" in str(error):  # Unpickling could run any code.
+            advice = "save numbers, or strings with .astype(str)"
+            raise InputError(f"{path}: it holds Python objects; {advice}") from error
         raise InputError(f"{path}: not a valid {suffix} file: {error}") from error
 
 

@@ -96,7 +96,8 @@ def test_checkpoints_and_command_line_inputs_outlive_their_files(tmp_path):
     variable.assign(X)
     mlrt.load_checkpoint(checkpoint, {"w": variable})
     np.save(array := tmp_path / "x.npy", X)
-    inputs = tensor_io.read_inputs([f"x={array}", str(checkpoint)], ["x", "w"])
+    specs = dict.fromkeys(["x", "w"], mlrt.TensorSpec(None, "float32"))
+    inputs = tensor_io.read_inputs([f"x={array}", str(checkpoint)], specs)
     for path in (checkpoint, array):
         path.write_bytes(bytes(path.stat().st_size))
     assert_same([np.asarray(variable), inputs["w"], inputs["x"]], [W, W, X])

@@ -77,10 +77,14 @@ def test_input_files(mlrt, tmp_path, given):
         ("run square.mlir -i x=[1] -i x=[2]", 1, "given twice"),
         ("run square.mlir -i x=absent.npy", 1, "cannot read it"),
         ("run square.mlir -i x=bad.npy", 1, "not a valid .npy file"),
-        ("run square.mlir -i x", 1, "expected NAME=VALUE"),
+        ("run square.mlir -i x=objects.npy", 1, "holds Python objects"),
+        ("run square.mlir -i a.npy", 1, "expected NAME=VALUE, as in -i x=a.npy"),
+        ("run square.mlir -i x=all.npz", 1, "give it alone: -i all.npz"),
+        ("run square.mlir -i y=1", 1, "unknown input 'y': @main takes 'x'"),
         ("run square.mlir -i x=[1] --function f", 1, "no exported function 'f'"),
         ("run square.mlir -i x=[1] -o absent/out.npz", 1, "cannot write it"),
-        ("run square.mlir --kernels absent", 1, "No module named 'absent'"),
+        ("run square.mlir --kernels absent", 1, "absent: ModuleNotFoundError: No module"),
+        ("run square.mlir --kernels typo.py", 1, "typo.py:2: NameError"),
         ("run forever.mlir -i x=1 --timeout 0.01", 1, "did not finish"),
         ("compile square.mlir -o square.mlir", 1, "overwrite the source"),
         ("compile square.mlir", 2, "--output"),
@@ -89,8 +93,33 @@ def test_input_files(mlrt, tmp_path, given):
 )
 def test_mistakes_get_one_message(mlrt, tmp_path, line, status, message):
     (tmp_path / "bad.npy").write_text("junk")
+    (tmp_path / "typo.py").write_text("import mlrt\nmlrtt.kernel\n")
+    np.save("objects.npy", np.array([1, 2], object))
     (tmp_path / "forever.mlir").write_text(expand(FOREVER.replace("COST", "1")))
     assert message in mlrt(line, status)
+
+
+@pytest.mark.parametrize(
+    ("shape", "typed", "wanted"),
+    [
+        ((), "bread", "bread"),
+        ((), "2024", "2024"),
+        ((), "true", "true"),
+        ((), "[draft]a=b", "[draft]a=b"),
+        ((), "", ""),
+        ((), '"a.json"', "a.json"),
+        ((1,), "bread", ["bread"]),
+        ((1,), '["bread"]', ["bread"]),
+    ],
+)
+def test_one_string_needs_no_quotes(mlrt, shape, typed, wanted):
+    trace(lambda query: {"same": query}, TensorSpec(shape, str)).save("echo.mlrt")
+    assert json.loads(mlrt(f"run echo.mlrt --json -i query={typed}")) == {"same": wanted}
+
+
+def test_several_strings_need_json(mlrt):
+    trace(lambda words: words, TensorSpec((None,), str)).save("echo.mlrt")
+    assert """as in '["a", "b"]'""" in mlrt("run echo.mlrt -i words=[a,b]", 1)
 
 
 @pytest.mark.parametrize("module", ["shouting", "shouting.py"])
@@ -176,3 +205,8 @@ def test_info_shows_the_labels_of_dimensions(mlrt, tmp_path):
 
 def test_version(mlrt):
     assert mlrt("--version") == f"mlrt {metadata.version('mlrt')}\n"
+
+
+def test_help_cuts_no_summary_short(mlrt):
+    commands = mlrt("-h").partition("Commands:")[2]
+    assert "explain" in commands and "..." not in commands
