@@ -68,10 +68,15 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether mlrt can run on a device. It runs only on the CPU.
+        """Whether this interface can run a model on a device.
+
+        For an accelerator, use `prepare(model).program.with_options(device=...)`.
 
         Args:
             device: A device in ONNX's notation, such as "CPU" or "CUDA:1".
+
+        Returns:
+            True only for the CPU.
 
         Example:
             >>> import mlrt.backend
@@ -88,7 +93,15 @@ class Backend(base.Backend):
             model: The model. The check imports it, but does not optimise it.
             device: A device in ONNX's notation.
             **kwargs: Ignored.
+
+        Returns:
+            False wherever `prepare` would raise. Its error says why.
+
+        Raises:
+            TypeError: `model` is not a `ModelProto`.
         """
+        if not isinstance(model, onnx.ModelProto):
+            raise TypeError(f"is_compatible takes a ModelProto, not {type(model).__name__}")
         try:
             convert(model, _FILE_NAME)
         except ProgramError:
@@ -120,7 +133,10 @@ class Backend(base.Backend):
             [-1.0, 2.0]
         """
         if not cls.supports_device(device):
-            raise ProgramError(f"mlrt runs on the CPU, not on {device!r}")
+            raise ProgramError(
+                f"mlrt.backend runs on the CPU, which ONNX spells 'CPU', not on {device!r}; "
+                "for an accelerator, use `prepare(model).program.with_options(device=...)`"
+            )
         if not isinstance(model, onnx.ModelProto):
             raise ProgramError(
                 f"prepare takes a ModelProto, not {type(model).__name__}; for a file, use mlrt.load"
@@ -162,7 +178,7 @@ class Backend(base.Backend):
 
         Args:
             node: The node.
-            inputs: A value for each input that the node does not omit, in order or by name.
+            inputs: A value for each input that the node does not omit, as `run_model` takes them.
             device: A device in ONNX's notation, which must be the CPU.
             outputs_info: Ignored, since the outputs' types are inferred.
             **kwargs: `opset_version` selects the opset. The default is the newest that mlrt reads.
@@ -183,9 +199,10 @@ class Backend(base.Backend):
         """
         names = list(filter(None, node.input))
         if not isinstance(inputs, Mapping):
-            if len(inputs) != len(names):
-                raise InputError(f"the node has {len(names)} inputs, but {len(inputs)} are given")
-            inputs = dict(zip(names, inputs, strict=True))
+            values = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(values) != len(names):
+                raise InputError(f"the node has {len(names)} inputs, but {len(values)} are given")
+            inputs = dict(zip(names, values, strict=True))
         graph = helper.make_graph(
             [node],
             "node",

@@ -12,8 +12,10 @@ import attrs
 
 from mlrt import files, passes
 from mlrt.bytecode import layout
-from mlrt.errors import ProgramError, escape_controls
+from mlrt.errors import ProgramError
 from mlrt.extras import needs_extra
+from mlrt.frontends import file_kinds
+from mlrt.frontends.file_kinds import file_error
 from mlrt.frontends.input_shapes import InputShapes
 from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
@@ -23,24 +25,7 @@ from mlrt_ops.host import spill
 from mlrt_ops.host.garbage import collector_paused
 from mlrt_ops.kernels.creation import CONST
 
-_SUFFIXES = (".mlrt", ".mlir", ".onnx", ".tflite")
-_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _SAVED_MODEL_PACKAGES = ("cramjam", "google_crc32c", "tensorboard")  # Every import needs these.
-_ORT_IDENTIFIER = b"ORTM"  # A flatbuffer has its identifier after its first four bytes.
-_ORT_ADVICE = "this is onnxruntime's own .ort format; load the .onnx file that it was made from"
-_KERAS_ADVICE = "export a Keras model with `model.export(folder)`, and load that folder"
-_TORCH_ADVICE = "pass a PyTorch module to `mlrt.from_torch`, or load its ONNX export"
-# What to do instead, for the formats that people bring most often.
-_ADVICE = {
-    ".h5": _KERAS_ADVICE,
-    ".hdf5": _KERAS_ADVICE,
-    ".keras": _KERAS_ADVICE,
-    ".pb": "a SavedModel's graph is named saved_model.pb; "
-    "a frozen graph has no signature, so save it with `tf.compat.v1.saved_model.simple_save`",
-    ".pt": _TORCH_ADVICE,
-    ".pt2": _TORCH_ADVICE,
-    ".pth": _TORCH_ADVICE,
-}
 
 
 @attrs.frozen
@@ -83,9 +68,9 @@ def compile_file(path: Path, options: LoadOptions) -> Module:
             module = _compile_by_format(path, path.suffix.lower(), options)
             settle_constants(module)
     except OSError as error:
-        raise _file_error(path, f"cannot read it: {error.strerror or error}") from error
+        raise file_error(path, f"cannot read it: {error.strerror or error}") from error
     except MemoryError as error:
-        raise _file_error(path, "it does not fit in memory") from error
+        raise file_error(path, "it does not fit in memory") from error
     gc.collect(0)  # Frees the unoptimised module, and the weights that folding has replaced.
     options.weights.check_patterns_matched()
     return module
@@ -104,8 +89,8 @@ def settle_constants(module: Module) -> None:
 def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
     """Choose the reader: bytecode is recognised by its magic number, the rest by their suffix."""
     if path.is_dir():
-        return _import_saved_model(_find_saved_model(path), options)
-    if path.name.lower() in _SAVED_MODEL_FILES:
+        return _import_saved_model(file_kinds.find_saved_model(path), options)
+    if path.name.lower() in file_kinds.SAVED_MODEL_FILES:
         return _import_saved_model(path, options)
     with path.open("rb") as file:
         header = file.read(len(files.LFS_POINTER))
@@ -113,7 +98,7 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
         _refuse_import_options(path, options)
     if header.startswith(layout.MAGIC):
         return _read_bytecode(path, options)
-    _refuse_other_files(path, suffix, header)
+    file_kinds.refuse_other_files(path, suffix, header)
     if suffix == ".mlrt":
         return _read_bytecode(path, options)
     if suffix == ".onnx":
@@ -128,43 +113,9 @@ def _compile_by_format(path: Path, suffix: str, options: LoadOptions) -> Module:
         text = files.decode_text(files.read_bytes(path))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise _file_error(path, f"line {line} is not UTF-8 text") from None
+        raise file_error(path, f"line {line} is not UTF-8 text") from None
     # Only the file's name: locations are saved with the program, and must not hold local paths.
     return compile_text(text, path.name, options.placeholders)
-
-
-def _refuse_other_files(path: Path, suffix: str, header: bytes) -> None:
-    """Raise if the file's suffix or its first bytes show that it is no model that mlrt can read."""
-    if suffix == ".ort" or header[4:8] == _ORT_IDENTIFIER:
-        raise _file_error(path, _ORT_ADVICE)
-    if suffix not in _SUFFIXES:
-        formats = f"unknown kind of file; mlrt loads {', '.join(_SUFFIXES)} and SavedModels"
-        raise _file_error(path, f"{formats}; {_ADVICE[suffix]}" if suffix in _ADVICE else formats)
-    if not header:
-        raise _file_error(path, "the file is empty")
-    if header == files.LFS_POINTER:
-        raise _file_error(
-            path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"
-        )
-
-
-def _find_saved_model(folder: Path) -> Path:
-    """The graph file of the SavedModel in `folder`, or else in its highest numbered subfolder."""
-    entries = sorted(folder.iterdir())
-    versions = [x for x in entries if x.name.isascii() and x.name.isdigit() and x.is_dir()]
-    newest = max(versions, key=lambda version: int(version.name), default=None)
-    for candidates in (entries, sorted(newest.iterdir()) if newest else []):
-        if graphs := [x for x in candidates if x.name.lower() in _SAVED_MODEL_FILES]:
-            return graphs[0]
-    if newest:  # An older version would silently be another model.
-        raise _file_error(newest, "this is the newest version, but it has no saved_model.pb")
-    problem = "this folder holds no model: it has no saved_model.pb, and no numbered versions"
-    others = (
-        x for x in entries if x.suffix.lower() in _SUFFIXES or (x / "saved_model.pb").exists()
-    )
-    if other := next(others, None):
-        raise _file_error(folder, f"{problem}; did you mean {other}?")
-    raise _file_error(folder, problem)
 
 
 def _import_saved_model(graph_file: Path, options: LoadOptions) -> Module:
@@ -173,7 +124,7 @@ def _import_saved_model(graph_file: Path, options: LoadOptions) -> Module:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _SAVED_MODEL_PACKAGES:
             raise
-        raise _file_error(graph_file, f"reading it {needs_extra('saved-model')}") from None
+        raise file_error(graph_file, f"reading it {needs_extra('saved-model')}") from None
     module = saved_model.load(
         graph_file, options.weights, options.shapes, options.mmap, options.outputs
     )
@@ -189,19 +140,19 @@ def _read_bytecode(path: Path, options: LoadOptions) -> Module:
 def _refuse_import_options(path: Path, options: LoadOptions) -> None:
     """Raise if `options` asks for something that a compiled program cannot provide."""
     if options.shapes.by_name:
-        raise _file_error(
+        raise file_error(
             path,
             "its code may rely on the shapes that it declares, so they cannot be replaced; "
             "load the original model with `shapes`, and save that",
         )
     if options.outputs:
-        raise _file_error(
+        raise file_error(
             path,
             "a compiled program does not keep the names of its intermediate tensors; "
             "load the original model with `outputs`, and save that",
         )
     if options.weights:
-        raise _file_error(
+        raise file_error(
             path,
             "compiling has folded its weights, so they cannot become variables; "
             "load the original model with `trainable`, and save that",
@@ -214,7 +165,7 @@ def _import_tflite(path: Path, options: LoadOptions) -> Module:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in ("tflite", "flatbuffers"):
             raise
-        raise _file_error(path, f"reading TFLite {needs_extra('tflite')}") from None
+        raise file_error(path, f"reading TFLite {needs_extra('tflite')}") from None
     return tflite.load(path, options.weights, options.shapes, options.mmap, options.outputs)
 
 
@@ -225,7 +176,7 @@ def save_module(module: Module, path: Path) -> None:
 
     suffix = path.suffix.lower()
     if suffix in (".onnx", ".tflite"):
-        raise _file_error(path, "mlrt saves programs as .mlrt, or as .mlir text")
+        raise file_error(path, "mlrt saves programs as .mlrt, or as .mlir text")
     module = omitted.as_functions(module)
     try:
         with files.atomic_write(path) as file:
@@ -234,10 +185,6 @@ def save_module(module: Module, path: Path) -> None:
             else:
                 writer.write(module, file)
     except OSError as error:
-        raise _file_error(path, f"cannot write it: {error.strerror or error}") from error
+        raise file_error(path, f"cannot write it: {error.strerror or error}") from error
     except UnicodeEncodeError as error:
-        raise _file_error(path, f"a string cannot be written as UTF-8: {error.reason}") from None
-
-
-def _file_error(path: Path, message: str) -> ProgramError:
-    return ProgramError(escape_controls(f"{path}: {message}"))
+        raise file_error(path, f"a string cannot be written as UTF-8: {error.reason}") from None

@@ -87,10 +87,16 @@ def test_run_node_follows_the_opset():
     assert mlrt.backend.run_node(softmax, [x], opset_version=11)[0].max() == 0.25
 
 
+def test_run_node_takes_one_array_whole():
+    assert mlrt.backend.run_node(node("Relu", "x"), np.float32([[1, -2]]))[0].tolist() == [[1, 0]]
+
+
 def test_devices_and_compatibility():
     plain, custom = (model_of([node(name, "x")], {"x": 1.0}) for name in ("Relu", "Mystery"))
     assert mlrt.backend.is_compatible(plain)
     assert not mlrt.backend.is_compatible(custom)
+    with pytest.raises(TypeError, match="takes a ModelProto, not str"):
+        mlrt.backend.is_compatible("model.onnx")
     assert not mlrt.backend.supports_device("CUDA")
     with pytest.raises(mlrt.ProgramError, match="CPU"):
         mlrt.backend.prepare(plain, "CUDA")
