@@ -37,7 +37,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leaves memory
 def beside_pytorch(name: str, program: mlrt.Program, model: Any, feed: Any, device: str) -> None:
     import torch
 
-    target = "cpu" if device.startswith("xla-cpu") else "cuda"
+    target = "cuda" if device.startswith(("cuda", "rocm")) else "cpu"
+    if target == "cuda" and not torch.cuda.is_available():
+        sys.exit(f"JAX has {device}, but this build of PyTorch has no GPU")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     model, placed = model.eval().to(target), program.with_options(device=device)
@@ -53,7 +55,7 @@ def beside_pytorch(name: str, program: mlrt.Program, model: Any, feed: Any, devi
     np.testing.assert_allclose(ours(), want := theirs(), 0, 1e-3 * np.abs(want).max())
     repeat, rounds = (1, 3) if target == "cpu" else (10, harness.ROUNDS)
     mine, peer = harness.compare(ours, theirs, repeat=repeat, rounds=rounds)
-    harness.report(f"{name}, on {device}", mine, "PyTorch", peer)
+    harness.report(f"{name}, on {device}", mine, f"PyTorch on {target}", peer)
 
 
 def added_s(ways: dict[str, Callable[[], Any]], count: int, replay: bool) -> dict[str, float]:

@@ -20,6 +20,8 @@ from mlrt_ops.core import dtypes, types
 from mlrt_ops.core.types import OptionalType, RuleError, TensorType, Type
 from mlrt_scheduler import forks
 
+_OPTIONS = ("timeout", "runtime", "priority", "check_numerics", "device", "keep_on_device")
+
 
 def overloaded_name(name: str) -> str:
     """Return the function that `name` is a signature of: "f#1" is a second signature of "f"."""
@@ -185,8 +187,7 @@ class InputBinder:
         for name in kwargs:
             if name in self.inputs[:count]:
                 return f"input {name!r} is given both by position and by name"
-            is_option = name in ("timeout", "runtime", "priority", "check_numerics", "device")
-            if is_option and name not in self.inputs:
+            if name in _OPTIONS and name not in self.inputs:
                 return f"unknown input {name!r}: for the option, use with_options({name}=...)"
             if name not in self.inputs:
                 close = difflib.get_close_matches(str(name), self.inputs, 1)

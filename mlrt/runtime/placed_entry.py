@@ -9,12 +9,13 @@ from typing import Any
 
 from mlrt.batching.batcher import batcher_of, set_batcher
 from mlrt.codegen.linker import LinkedModule
-from mlrt.errors import InputError, escape_controls
+from mlrt.errors import InputError, KernelError, escape_controls
 from mlrt.execution import launches
 from mlrt.execution.context import CallContext
 from mlrt.ir import control, device_ops
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import Module
+from mlrt.ir.kernel_errors import kernel_error
 from mlrt.ir.op_ids import OpId
 from mlrt.plan.devices.rewrite import PlacedModule, place
 from mlrt.plan.planner import plan_module
@@ -112,16 +113,24 @@ class PlacedEntry(Entry):
         else:
             is_quick = launches.is_quick_to_fetch(results, copies=True)
         op_id = self._return_op_id
-        return (
-            yield from launches.transfer_outputs(call, self._for_caller, results, is_quick, op_id)
-        )
+        frame = launches.transfer_outputs(call, self._for_caller, results, is_quick, op_id)
+        try:
+            return (yield from frame)
+        except Exception as error:
+            raise self._return_error(results, error) from error
 
     def export(self, call: CallContext, position: int, value: Any) -> Frame:
-        if not self.keeps_outputs or self.signature.results[position].keys is not None:
-            return (yield from launches.to_host(call, 0, [value], op_id=self._return_op_id))[0]
-        # Launches that are still to come may read it, so the caller must not get it to delete.
-        move = functools.partial(self._kept, value, is_in_use=True)
-        return (yield from launches.on_thread(call, "a copy of an output", move))
+        try:
+            if not self.keeps_outputs or self.signature.results[position].keys is not None:
+                return (yield from launches.to_host(call, 0, [value], op_id=self._return_op_id))[0]
+            # Launches that are still to come may read it, so the caller must not get it to delete.
+            move = functools.partial(self._kept, value, is_in_use=True)
+            return (yield from launches.on_thread(call, "a copy of an output", move))
+        except Exception as error:
+            raise self._return_error([value], error) from error
+
+    def _return_error(self, values: Sequence[Any], cause: Exception) -> KernelError:
+        return kernel_error("return", self.signature.location, values, cause)
 
     @property
     def _return_op_id(self) -> OpId | None:

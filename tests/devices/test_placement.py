@@ -328,6 +328,46 @@ def test_a_download_from_a_gpu_is_the_output_unless_something_else_holds_it(monk
         assert_close(state.read(), X + count)
 
 
+class GpuTensor:
+    """Passes for a PyTorch tensor on a GPU, until JAX asks where it is."""
+
+    def __init__(self, array):
+        self._array, self._devices = array, [(2, 0)]
+
+    def __dlpack_device__(self):
+        return self._devices.pop() if self._devices else self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def contiguous(self):
+        self._array = np.ascontiguousarray(self._array)
+        return self
+
+    resolve_conj = resolve_neg = lambda self: self
+
+
+def test_tensors_of_other_libraries_come_in_with_any_strides_and_64_bits():
+    numbers = np.arange(12).reshape(3, 4) << 40
+    placed = place(lambda x: x + 1, mlrt.TensorSpec((None, None), "int64"))
+    for array in (numbers, numbers.T, numbers[:, ::2]):
+        assert placed(GpuTensor(array))["output_0"].tolist() == (array + 1).tolist()
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+async def test_running_out_of_memory_for_an_output_is_a_kernel_error(monkeypatch, keeps):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    placed = place(lambda x: (y := layer(x), y, x[x > 0]), keep_on_device=keeps)
+    monkeypatch.setattr(devices.XlaDevice, "duplicate" if keeps else "download", exhausted)
+    async with mlrt.open_runtime() as runtime:
+        with pytest.raises(mlrt.KernelError, match="RESOURCE_EXHAUSTED"):
+            await runtime.run(placed, X)
+        with pytest.raises(mlrt.KernelError, match="RESOURCE_EXHAUSTED"):
+            await runtime.start(placed, X)["output_0"]
+
+
 async def test_a_started_call_goes_on_after_its_caller_deletes_an_output():
     kept = place(lambda x, y: (h := layer(x), h + y), X, X, keep_on_device=True)
     promise, future = mlrt.promise()

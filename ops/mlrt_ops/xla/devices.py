@@ -114,7 +114,7 @@ def _list_devices() -> dict[str, XlaDevice]:
 def adopt(argument: Any) -> Any:
     """Return a `jax.Array`, or another library's tensor on a GPU, as a `DeviceTensor`.
 
-    Nothing is copied. Any other argument is returned as it is.
+    Only a PyTorch tensor that is not contiguous is copied. Any other argument is returned as it is.
 
     Raises:
         RuleError: The tensor cannot be shared.
@@ -124,8 +124,9 @@ def adopt(argument: Any) -> Any:
         try:
             if locate is None or locate()[0] not in _DLPACK_GPUS:
                 return argument
-            if hasattr(argument, "resolve_neg"):  # DLPack would drop PyTorch's lazy flags.
-                argument = argument.resolve_conj().resolve_neg()
+            # DLPack would drop PyTorch's lazy flags, and XLA takes no slice with gaps.
+            if hasattr(argument, "resolve_neg"):
+                argument = argument.resolve_conj().resolve_neg().contiguous()
             with jax.enable_x64(True):
                 argument = jax.dlpack.from_dlpack(argument)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
