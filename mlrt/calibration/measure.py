@@ -19,6 +19,7 @@ import numpy as np
 from mlrt import passes
 from mlrt.api.program import Program, first_entry
 from mlrt.calibration import native_probes, native_times, probes
+from mlrt.calibration.contention import CrowdingTimer, PauseTimer
 from mlrt.calibration.dispatch_times import DispatchTimer
 from mlrt.calibration.native_times import PlanTimer
 from mlrt.calibration.probes import Probe, Sketch
@@ -28,6 +29,7 @@ from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.calibration_file import Calibration, Overheads, Sample, cpu_name
 from mlrt.costmodel.features import CostFeatures
 from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.native_rates import NativeRates
 from mlrt.costmodel.prediction import Predictor
 from mlrt.costmodel.python_counts import COLD_BYTES
 from mlrt.costmodel.scenario import Scenario
@@ -138,6 +140,11 @@ def _retime_if_long(timer: _ProbeTimer, engine: Engine) -> None:
         timer.measure(engine, runs=2)
 
 
+def _native_timers(probes: Sequence[Probe], engines: list[Engine]) -> list[PlanTimer]:
+    timers = (PlanTimer(*_compile(probe), engines) for probe in probes)
+    return [timer for timer in timers if timer.is_native]
+
+
 class _NativeSweeps:
     """The timers of all the native probes. Where native code is off, they give samples instead."""
 
@@ -154,8 +161,10 @@ class _NativeSweeps:
                     self.in_numpy.append((name, _ProbeTimer(probe)))
         traced = (PlanTimer(*case, engines) for case in native_probes.traced())
         self._warm += [("calls", timer) for timer in traced if timer.is_native]
-        cold = (PlanTimer(*_compile(probe), engines) for probe in native_probes.memory_probes())
-        self._cold = [timer for timer in cold if timer.is_native]
+        self._cold = _native_timers(native_probes.memory_probes(), engines)
+        self._pauses = PauseTimer(_native_timers(native_probes.pause_probes(), engines[:1]))
+        crowding_probes = native_probes.crowding_probes() if len(engines) > 1 else []
+        self.crowding = CrowdingTimer(_native_timers(crowding_probes, engines[:1]))
         self._ballast = np.ones(max(native_times.BALLAST_BYTES) // 8 * bool(self._cold), np.int64)
 
     def measure(self) -> None:
@@ -167,9 +176,15 @@ class _NativeSweeps:
             native_times.measure_memory(self._cold, self._engines, self._ballast)
             for size in (COLD_BYTES // 4, COLD_BYTES):
                 self._warm[0][1].measure_cold_call(self._engines[0], self._ballast[: size // 8])
+            self._pauses.measure(self._engines[0])
+            self.crowding.measure(self._engines[0])
 
     def rates(self) -> dict[str, float]:
-        return native_times.fit_rates([*(timer for _, timer in self._warm), *self._cold])
+        rates = native_times.fit_rates([*(timer for _, timer in self._warm), *self._cold])
+        return rates and rates | {"idle.bytes": self._pauses.idle_bytes_per_ns(NativeRates(rates))}
+
+    def spread(self) -> list[float]:
+        return native_times.spread([timer for _, timer in self._warm])
 
 
 def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
@@ -220,7 +235,6 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         probes.forget_noise()
     timers = [*examples, *(timer for _, timer in sweeps)]
     samples = [sample for timer in timers for sample in timer.samples()]
-    rates = native.rates()
-    overheads = scheduler.overheads(crowding=max(1, rates.get("parallel.compute", 1)))
-    rates |= scheduler.event_loop_rates()
-    return Calibration(cpu_name(), overheads, dispatch.results(), samples, rates)
+    rates = native.rates() | scheduler.event_loop_rates()
+    overheads = scheduler.overheads(native.crowding.slowdown())
+    return Calibration(cpu_name(), overheads, dispatch.results(), samples, rates, native.spread())

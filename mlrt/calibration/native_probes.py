@@ -322,6 +322,14 @@ def _weight_pass(weight_format: str, rows: int, sketch: Sketch) -> Value:
     return x
 
 
+def _rows_through_layers(rows: int, layers: int, sketch: Sketch) -> Value:
+    """Build products with 1 MB of weights each. Few rows are bound by reading them."""
+    x = sketch.noise(rows, 512)
+    for _ in range(layers):
+        x = _product("float32", x, 512, sketch)
+    return x
+
+
 def _stream(sketch: Sketch) -> Value:
     sketch.also_return([_tiny_layers(1, 1, 0, sketch)])
     return sketch.op("np.add", sketch.noise(300, 500), sketch.noise(300, 500))
@@ -393,6 +401,17 @@ def _with_state(count: int) -> tuple[Program, list[Any]]:
 def traced() -> list[tuple[Program, list[Any]]]:
     """Return the programs that have loops or variables, with their inputs."""
     return [*map(_recurrence, (8, 24, 64, 200)), *map(_with_state, (1, 3, 9))]
+
+
+def pause_probes() -> list[Probe]:
+    """Return the probes that are timed after pauses: one for a core's own cache, and two larger."""
+    return [functools.partial(_rows_through_layers, 1, layers) for layers in (1, 4, 10)]
+
+
+def crowding_probes() -> list[Probe]:
+    """Return a long probe to keep a core busy, and then those that are timed beside it."""
+    sizes = (96, 24), (2, 24), (96, 2)
+    return [functools.partial(_rows_through_layers, *size) for size in sizes]
 
 
 def memory_probes() -> list[Probe]:

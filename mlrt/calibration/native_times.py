@@ -20,6 +20,7 @@ from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.native_features import CommandFeatures
 from mlrt.costmodel.native_rates import NativeRates
 from mlrt.costmodel.step_features import PlanModel, RegionModel
+from mlrt.costmodel.variation import quantiles_of
 from mlrt.plan import thresholds
 from mlrt.plan.borrowed_outputs import Borrowed
 from mlrt.runtime.engine import Engine
@@ -34,6 +35,7 @@ _WARM_UPS = 3  # A cache takes a few runs to give up what it held before.
 _MAX_CALL_NS = 400_000  # In a longer call, noise would hide the time spent in Python.
 _WEIGHTY_NS = 1_500  # A shorter command counts for less, since the clock is much of its time.
 _CLOCK, _BASE_CALL = "calibration.clock", "calibration.call"  # Fitted, but of no use afterwards.
+_SPREAD_QUANTILES = 20
 
 
 class PlanTimer:
@@ -103,15 +105,42 @@ class PlanTimer:
 
     def count(self, engine: Engine, outside: int | None) -> None:
         """Run the plan with its counters on. They are kept unless `outside` is None."""
-        if (plan := self._plans.get(engine.pool.size)) is None:
-            return
+        if engine.pool.size in self._plans:
+            counters = self._run_with_counters(engine)
+            if outside is not None:
+                self._times[engine.pool.size, outside, "counters"].append(counters)
+
+    def time_commands(self, engine: Engine) -> int:
+        """Run the plan once, and return its time in native code, without any wait for the GIL."""
+        origins = self._plans[engine.pool.size].counter_origins
+        counters = zip(self._run_with_counters(engine), origins, strict=True)
+        return max(1, sum(ns for ns, origin in counters if origin == PHASE_ORIGIN))
+
+    def price(self, rates: NativeRates, outside: float) -> float:
+        """Return the time that `rates` give the plan, after `outside` bytes of other traffic."""
+        footprint = self.footprint + outside
+        return sum(rates.alone(x, footprint).ns * runs for x, runs in self._commands(1))
+
+    def multiply_add_times(self, rates: NativeRates) -> Iterator[float]:
+        """Yield the time of each float32 product, over its multiply-adds."""
+        for command, _ in self._commands(1):
+            if count := command.counts.events.get("gemm.multiply_add"):
+                yield float(f"{rates.alone(command, self.footprint).ns / count:.4g}")
+
+    def slowdowns(self) -> list[float]:
+        """Return each time of the region over its usual one, unless Python is much of that."""
+        times = self._times.get((1, 0, "region"), [])
+        usual_ns = typical(times) if times else 0
+        return [ns / usual_ns for ns in times if usual_ns > _TURN_NS]
+
+    def _run_with_counters(self, engine: Engine) -> list[int]:
+        plan = self._plans[engine.pool.size]
         threads, counters = engine.threads, (ctypes.c_int64 * len(plan.counter_origins))()
         arrays = plan.allocate(threads, [*self._inputs, *(x.value for x in self._region.variables)])
         for part in plan.parts:
             plan.advance(threads, part, arrays, counters)
         plan.collect_results(threads, arrays)
-        if outside is not None:
-            self._times[engine.pool.size, outside, "counters"].append(list(counters))
+        return list(counters)
 
     def _commands(self, workers: int) -> list[tuple[CommandFeatures, float]]:
         """Return each command in the order of the counters, with how often it runs."""
@@ -137,6 +166,8 @@ class PlanTimer:
                     clock = {_CLOCK: command.counts.events["driver.tile"] * runs}
                     weight = (ns / (ns + _WEIGHTY_NS * runs)) ** 2
                     yield Timing(ns, weight, [(command, runs)], footprint, clock)
+                reads = {"profile.clock": sum(x.clock_reads * runs for x, runs in commands)}
+                yield Timing(self._counted(1, outside, True).sum(), 1, commands, footprint, reads)
             elif workers == 1 and what == "region":
                 counts = python_counts.of_region(
                     self._region, model, python_counts.coldness(footprint)
@@ -172,13 +203,12 @@ class PlanTimer:
                 ratio = (
                     self._counted(2, outside, True).sum() / self._counted(1, outside, True).sum()
                 )
-            alone_ns = sum(rates.alone(x, footprint).ns * runs for x, runs in self._commands(1))
-            ns = ratio * (alone_ns + known_ns)
+            ns = ratio * (self.price(rates, outside) + known_ns)
             for command, runs in self._commands(workers):
-                alone = rates.alone(command, footprint)
-                known_ns += 0 if command.barriers else alone.ns * runs
+                total = rates.shared_out(command, footprint)
+                known_ns += 0 if command.barriers else total.ns * runs
                 if command.barriers:
-                    shared = native_rates.parallel_counts(command, alone)
+                    shared = native_rates.parallel_counts(command, total)
                     counts.update({name: number * runs for name, number in shared.items()})
             yield Timing(ns, 1, (), 0, counts, known_ns)
 
@@ -194,6 +224,12 @@ def measure_memory(timers: Sequence[PlanTimer], engines: Sequence[Engine], balla
                     timer.count(engine, size + total - timer.footprint if is_timed else None)
 
 
+def spread(timers: Sequence[PlanTimer]) -> list[float]:
+    """Return `Calibration.spread`."""
+    slowdowns = [ratio for timer in timers for ratio in timer.slowdowns()]
+    return [round(ratio, 3) for ratio in quantiles_of(slowdowns, _SPREAD_QUANTILES)]
+
+
 def fit_rates(timers: Sequence[PlanTimer]) -> dict[str, float]:
     """Return the rates that best explain all that `timers` have measured."""
     if not timers:
@@ -202,4 +238,5 @@ def fit_rates(timers: Sequence[PlanTimer]) -> dict[str, float]:
     alone = NativeRates(rates)
     if parallel := [timing for timer in timers for timing in timer.parallel_timings(alone)]:
         rates |= fitting.fit(parallel)
+    rates["gemm.best"] = min(ns for timer in timers for ns in timer.multiply_add_times(alone))
     return {name: rate for name, rate in rates.items() if name not in (_CLOCK, _BASE_CALL)}

@@ -7,6 +7,7 @@ is the number of the repeat.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -53,6 +54,8 @@ _TIMED_CALLS = 30  # Of each program in each round.
 _TIMED_ASYNC_CALLS = 3  # Fewer, since the program of async kernels is far slower.
 _IDLE_S = 0.002  # Long enough for a core to go to sleep.
 _SWEEP_BYTES = 32 << 20  # As much as a small model's weights.
+_WARM_SWEEP = 32 << 10, 600  # It stays in cache, and outlasts the event loop's work for a call.
+_QUEUED_JOBS = 8
 _LONG_IDLE_S = 0.01  # A usual gap between the requests to such a model.
 _EVENTS_PER_TRIP = 3  # The events that a profiled trip of `_LOOP` is taken to log.
 
@@ -101,15 +104,16 @@ def _median_ns(run: Callable[[], object], count: int) -> float:
 
 
 class _Sweep:
-    """A program whose one kernel fills the caches, as a model's weights do, and times itself."""
+    """A program whose one kernel reads `size` bytes so many `times`, and notes when it did."""
 
-    def __init__(self) -> None:
-        ballast, self.kernel_ns = np.ones(_SWEEP_BYTES // 8, np.int64), 0
+    def __init__(self, size: int, times: int) -> None:
+        ballast = np.broadcast_to(np.ones(size // 8, np.int64), (times, size // 8))
+        self.intervals: list[tuple[int, int]] = []
 
         def sweep(x: Any) -> Any:
             start = perf_counter_ns()
-            ballast.max()
-            self.kernel_ns = perf_counter_ns() - start
+            ballast.max(axis=1)
+            self.intervals.append((start, perf_counter_ns()))
             return x
 
         kernel("calibration.sweep", results=[TensorSpec((), np.int64)])(sweep)
@@ -138,8 +142,8 @@ class SchedulerTimer:
             name: functools.partial(engine.run, first_entry(programs[name]), (x,), {}, None)
             for name in ("inline", "on the caller")
         }
-        self._sweep = _Sweep()
-        self._await_sweep = functools.partial(engine.run, self._sweep.entry, (x,), {}, None)
+        self._sweeps = {"job": _Sweep(*_WARM_SWEEP), "cold_job": _Sweep(_SWEEP_BYTES, 1)}
+        self._await_entry = functools.partial(engine.run, args=(x,), kwargs={}, timeout=None)
         self._times: defaultdict[str, list[float]] = defaultdict(list)
 
     def measure(self) -> None:
@@ -167,12 +171,20 @@ class SchedulerTimer:
                 self._times[f"{name}, after a pause"].append(perf_counter_ns() - start)
 
     async def _measure_sweeps(self) -> None:
-        """Time what surrounds a kernel that leaves the caches cold."""
+        """Time what surrounds a kernel that leaves the caches cold, and what lies between jobs."""
+        cold = self._sweeps["cold_job"]
         for _ in range(_TIMED_ASYNC_CALLS * 2):
             await trio.sleep(_LONG_IDLE_S)
             start = perf_counter_ns()
-            await self._await_sweep()
-            self._times["around a sweep"].append(perf_counter_ns() - start - self._sweep.kernel_ns)
+            await self._await_entry(cold.entry)
+            began, ended = cold.intervals.pop()
+            self._times["around a sweep"].append(perf_counter_ns() - start - (ended - began))
+        for name, sweep in self._sweeps.items():
+            async with trio.open_nursery() as nursery:
+                for _ in range(_QUEUED_JOBS):
+                    nursery.start_soon(self._await_entry, sweep.entry)
+            self._times[name] += [b[0] - a[1] for a, b in itertools.pairwise(sweep.intervals)]
+            sweep.intervals.clear()
 
     def event_loop_rates(self) -> dict[str, float]:
         """Return what a call from a task of its own adds to `direct_call`, and to `call`."""
@@ -184,6 +196,8 @@ class SchedulerTimer:
             rates[f"loop.{path}_from_idle"] = max(0, ns[f"{name}, after a pause"] - busy_ns)
         around_ns = float(np.median(self._times["around a sweep"]))
         rates["loop.cold"] = max(1, around_ns / ns["on the caller, after a pause"])
+        for name in self._sweeps:
+            rates[f"loop.{name}"] = float(np.median(self._times[name]))
         return rates
 
     def overheads(self, crowding: float) -> Overheads:

@@ -90,20 +90,26 @@ def cost(
         float | None,
         typer.Option(min=0, help="For --rate: seconds to wait for a batch. Default: 0.002."),
     ] = None,
+    profile: Annotated[
+        Path | None,
+        typer.Option(metavar="PROFILE.json", help="Take kernels' times and sizes from this."),
+    ] = None,
     function: Function = None,
     kernels: Kernels = None,
     as_json: Json = False,
 ) -> None:
     """Predict a call's latency and memory, without running it."""
     from mlrt.profiler import cost_estimate
+    from mlrt.profiler.profiles import Profile
 
     given = {"max_batch_size": max_batch_size, "max_delay": max_delay}
     batching = {name: value for name, value in given.items() if value is not None}
     if batching and rate is None:
         raise InputError("--max-batch-size and --max-delay need --rate")
+    measured = None if profile is None else Profile.load(profile)
     program, query = options.load_cost_query(file, kernels, function, shapes, inputs, times, trips)
     arguments = query["shapes"], query["inputs"], workers, query["times"], query["trips"]
-    result = cost_estimate.estimate(program, batching, rate, *arguments)
+    result = cost_estimate.estimate(program, batching, rate, measured, *arguments)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 

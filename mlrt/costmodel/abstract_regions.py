@@ -14,7 +14,7 @@ from mlrt.costmodel.placements import Backend, Placement
 from mlrt.costmodel.scope import Scope
 from mlrt.costmodel.scripts import BeginPass, End
 from mlrt.costmodel.simulator import Busy, Frame
-from mlrt.costmodel.step_features import Features, RegionModel, type_of_view
+from mlrt.costmodel.step_features import RegionModel, type_of_view
 from mlrt.eventlog.recording import FunctionEntered
 from mlrt.ir.graph import Op
 from mlrt.plan.borrowed_outputs import Borrowed
@@ -47,7 +47,8 @@ def run_native_region(
     for function, runs in model.lowered.function_runs.items():
         simulation.log(FunctionEntered(function))
         accounts.by_function[function]["runs"] += round(actual(runs) * scale)
-    yield model.features.ns * repeats  # Announces the work to the scheduler.
+    if not accounts.sharers:
+        yield model.features.ns * repeats  # Announces the work to the scheduler.
     plans = skipping.groups if skipping else [model]
     # The temporaries stay alive until this frame returns, and the outputs for longer.
     temporary_bytes = max(plan.temporary_bytes for plan in plans)
@@ -65,6 +66,7 @@ def run_native_region(
         yield launching
         if accounts.sharers:
             simulation.note(BeginPass(accounts.sharers[-1], plan, outside))
+            yield plan.features.ns * repeats  # It needs no worker to queue, but only to run alone.
         if repeats:
             originals = skipping.originals if skipping else {}
             yield from _run_kernels(accounts, region, plan, scope, scale, outside, originals)
@@ -113,9 +115,7 @@ def _run_kernels(
         op = originals.get(lowered_op, lowered_op)
         if (op_id := accounts.op_ids.get(op)) is None or op_id.kind != "computes":
             continue
-        features: list[Features] = list(model.callbacks.get(origin, ()))
-        if origin in model.kernels:
-            features.append(model.kernels[origin])
+        features = model.features_of(origin)
         busy = accounts.price(op, features, outside)
         if origin in callback_reasons:
             placement = Placement(function, Backend.NUMPY, callback_reasons[origin])

@@ -82,7 +82,9 @@ class Accounts:
     def assume_time(self, op: Op, verb: str, ns: float) -> None:
         """Tell the user which time was used for an op that the model cannot price."""
         op_id = self.op_ids[op]
-        source = "as given" if op_id in self.scenario.times else "its stated cost"
+        if op_id in self.scenario.measured_times and op_id not in self.scenario.times:
+            return
+        source = "as given" if op_id in self.scenario.times else "its stated or default cost"
         time = duration(self.scenario.time(op_id, ns))
         if op.definition in device_ops.ALL and op_id not in self.scenario.times:
             verb, time, source = "takes", "no time", "since the speed of a device is not known"
@@ -131,9 +133,8 @@ class Accounts:
         """Keep the thread busy with one op, and return when that began."""
         op_id, simulation = placed.op_id, self.simulation
         scale, start = simulation.stream.scale, simulation.now
-        if op_id in self.scenario.times:
-            factor, _ = self.scenario.times[op_id]
-            busy = busy.lasting(self.scenario.time(op_id, busy.ns), stated=not factor)
+        for override in self.scenario.overrides(op_id):
+            busy = busy.lasting(override.of(busy.ns), stated=not override.factor)
         yield busy
         placed.compute_ns += busy.ns * scale
         totals = self._count(op_id, busy.ns, start, function, "compute_ns")

@@ -85,8 +85,7 @@ class BatchCosts:
                 )
                 recorder.run(self._joined_call(interpreter, step.callee, operands, calls))
                 traffic = interpreter.traffic
-            steps = scripts.walk(recorder.script)
-            self._joined[key] = recorder.script, sum(x.ns * n for x, n in steps if type(x) is Busy)
+            self._joined[key] = recorder.script, sum(x.ns for x in scripts.work_of(recorder.script))
         return self._joined[key]
 
     def _joined_call(
@@ -131,7 +130,17 @@ class BatchCosts:
         ns = products_ns + stages_ns
         serial = (products_ns * serial + stages_ns * stages_serial) / (ns or 1)
         launch_ns = self._machine.overheads.call * (1 + calls / 4)  # It patches a plan each time.
-        return [HEAVY_NS, Busy(launch_ns, ns, serial)]
+        return [HEAVY_NS, Busy(launch_ns, ns * self._correction(step), serial)]
+
+    def _correction(self, step: BeginPass) -> float:
+        """Return the factor by which what-ifs and measurements have changed the plan's time."""
+        priced_ns = sum(
+            self._machine.price(features, step.outside).compute_ns * step.plan.runs_of(origin)
+            for origin in range(len(step.plan.lowered.origins))
+            for features in step.plan.features_of(origin)
+        )
+        recorded_ns = sum(x.compute_ns for x in scripts.work_of(step.alone))
+        return recorded_ns / priced_ns if priced_ns else 1
 
 
 def _subject(step: Batchable) -> Subject:

@@ -1,7 +1,8 @@
 """The saved form of a calibration: what `mlrt calibrate` measured, and where the file is kept.
 
 The field names of these classes, and of `CostFeatures`, are the keys of that JSON file. Renaming
-one makes every saved calibration unreadable. Version 1 had no `rates`, and samples of native code.
+one makes every saved calibration unreadable. Version 1 had no `rates` and no `spread`, and it had
+samples of native code.
 """
 
 from __future__ import annotations
@@ -66,6 +67,8 @@ class Calibration:
     samples: list[Sample]  # Of kernels that run in NumPy.
     # The nanoseconds for each event in and around native code: see `native_rates`.
     rates: dict[str, float] = attrs.Factory(dict)
+    # Evenly spaced quantiles of a kernel's time over its usual time, as the host disturbed it.
+    spread: list[float] = attrs.Factory(list)
 
     @property
     def has_native_rates(self) -> bool:
@@ -109,7 +112,7 @@ class Calibration:
     def peak_flops(self, kernel: Kernel) -> float:
         """Return the float32 flops a second that `kernel` reaches on one core, at best."""
         if self.has_native_rates:  # One microkernel serves both kinds of product.
-            return 2e9 * vector_unit().lanes / NativeRates(self.rates)["gemm.multiply_add"]
+            return 2e9 * vector_unit().lanes / NativeRates(self.rates)["gemm.best"]
         rates = (
             sample.load.flops / sample.ns * 1e9
             for sample in self.samples
@@ -119,7 +122,7 @@ class Calibration:
 
 
 def _from_version_1(record: Any) -> Any:
-    return record | {"rates": {}} if isinstance(record, dict) else record
+    return record | {"rates": {}, "spread": []} if isinstance(record, dict) else record
 
 
 def cpu_name() -> str:

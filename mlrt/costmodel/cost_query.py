@@ -14,6 +14,7 @@ from mlrt.costmodel.prediction import Caller, Prediction, Predictor
 from mlrt.costmodel.scenario import Scenario, make_scenario
 from mlrt.costmodel.step_features import PlanModel
 from mlrt.errors import InputError, escape_controls
+from mlrt.formatting import duration
 from mlrt.runtime.entry import Entry
 
 _MAX_LISTED_SHAPES = 6
@@ -30,6 +31,7 @@ class Question:
     times: Mapping[str, str | float]
     trips: Mapping[str, int]  # The trip counts to assume for loops, each named by its body.
     timeout: float | None
+    measured: Scenario | None = None  # From a profile.
 
 
 @attrs.frozen
@@ -86,6 +88,8 @@ def _subject(entry: Entry, model: PlanModel, question: Question) -> Subject:
     _, values, assumed = input_shapes.match_signature([entry], inputs, shapes)
     scenario = make_scenario(model.op_ids, question.times, question.trips)
     scenario = attrs.evolve(scenario, results=results.resolve(result_shapes, result_values))
+    if question.measured is not None:
+        scenario = scenario.on_top_of(question.measured, model.op_ids.values())
     return Subject(entry, model, values, assumed, scenario)
 
 
@@ -104,6 +108,8 @@ def predict(
     assumed_shapes = prediction.interpreter.assumed_shapes
     notes = [machine.note, assumed_shapes_note(assumed_shapes)]
     notes += [abstract_devices.NOTE] if entry.is_placed else []
+    if question.timeout is not None and prediction.ns > question.timeout * 1e9:
+        notes.append(f"The call would overrun its timeout of {duration(question.timeout * 1e9)}.")
     summary = {
         "function": entry.name,
         "workers": question.workers,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -152,9 +153,13 @@ def dimension_names(entry: Entry) -> list[str]:
 
 def as_shape(name: str, sizes: Any) -> tuple[int, ...]:
     """Return the user's shape or size for `name` as a tuple, or raise InputError."""
+    is_array = isinstance(sizes, np.ndarray)
+    if is_array and (sizes.ndim > 1 or sizes.dtype.kind not in "iu"):
+        raise InputError(f"the shape for {name!r} is an array: give its `.shape`, or use `inputs`")
+    sizes = sizes.tolist() if is_array else sizes
     shape = tuple(sizes) if isinstance(sizes, tuple | list) else (sizes,)
     if not all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in shape):
-        raise InputError(f"the shape for {name!r} must be whole sizes, not {sizes!r}")
+        raise InputError(f"the shape for {name!r} must be whole sizes, not {reprlib.repr(sizes)}")
     return tuple(map(int, shape))
 
 

@@ -1,14 +1,14 @@
 """Predicts a program's latency under load, the most that it can serve, and the workers it needs.
 
-Requests arrive at random (a Poisson process, with a fixed seed), and are all alike. The highest
-sustainable rate is the throughput of a closed loop with enough clients to fill every batch.
+Requests arrive at random (a Poisson process, with a fixed seed), and have the same sizes. The
+highest sustainable rate is the throughput of a closed loop, with clients to fill every batch.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -17,12 +17,15 @@ import numpy as np
 from mlrt.costmodel import scripts
 from mlrt.costmodel.batch_costs import BatchCosts
 from mlrt.costmodel.cost_query import Subject
+from mlrt.costmodel.loaded_simulation import LoopCosts
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Caller, Predictor
 from mlrt.costmodel.python_counts import coldness
 from mlrt.costmodel.replay import Replay, Workload
-from mlrt.costmodel.scripts import Batchable, Recorder
+from mlrt.costmodel.scripts import Batchable, Recorder, Script
 from mlrt.costmodel.simulator import Busy, Outside
+from mlrt.costmodel.variation import PAUSES_NS, Variation
+from mlrt_scheduler import cpu_limits
 
 COMFORTABLE_LOAD = 0.75  # Of the highest rate. Beyond this, latency climbs steeply.
 MAX_WORKERS = 256  # That are considered. One process is of little use with more.
@@ -53,12 +56,30 @@ class Capacity(NamedTuple):
 def record(subject: Subject, machine: Machine, workers: int, timeout: float | None) -> Workload:
     """Simulate one `await program.run` on an idle runtime, and return it for replaying."""
     caller = Caller(blocks=False, timeout=timeout, function_waits=subject.entry.effects.waits)
-    predictor = Predictor(subject.model, machine, subject.scenario, workers, caller, Recorder)
-    prediction = predictor.predict(subject.inputs)
-    recorder = prediction.interpreter.simulation
-    assert isinstance(recorder, Recorder)
-    cold = coldness(prediction.interpreter.traffic)
-    return Workload(recorder.script, prediction.is_inline, machine, BatchCosts(predictor), cold)
+    predictor = Predictor(subject.model, machine, subject.scenario, workers, caller)
+    warm = predictor.predict(subject.inputs)
+    cold = coldness(traffic := warm.interpreter.traffic)
+    machine = machine.with_cold_scheduler(cold)
+    predictor = attrs.evolve(predictor, machine=machine, new_simulation=Recorder)
+
+    @functools.cache
+    def script_after(other_traffic: int) -> Script:
+        prediction = predictor.simulate(subject.inputs, traffic + other_traffic, warm.is_inline)
+        recorder = prediction.interpreter.simulation
+        assert isinstance(recorder, Recorder)
+        return recorder.script
+
+    # In a pause, other processes and other tenants of the host take the caches.
+    by_pause = [script_after(round(ns * machine.rates["idle.bytes"])) for ns in PAUSES_NS]
+    work = [scripts.work_of(script) for script in by_pause]
+    priced_ns = sum(x.compute_ns for x in work[0] if x.serial is not None) or math.inf
+    extra_ns = (sum(x.ns for x in steps) - sum(x.ns for x in work[0]) for steps in work)
+    variation = attrs.evolve(
+        subject.scenario.variation or Variation(kernels=machine.spread),
+        after_pauses=[1 + max(0, ns) / priced_ns for ns in extra_ns],
+    )
+    costs = LoopCosts.of(machine, warm.is_inline, cold)
+    return Workload(by_pause[0], warm.is_inline, machine, BatchCosts(predictor), costs, variation)
 
 
 def _steps_per_call(workload: Workload) -> float:
@@ -79,7 +100,7 @@ def _utilisations(replay: Replay) -> dict[str, float]:
     return {name: ns / (simulation.now or 1) for name, ns in busy_ns.items()}
 
 
-def capacity(workload: Workload, workers: int) -> Capacity:
+def capacity(workload: Workload, workers: int, cores: int) -> Capacity:
     """Return the throughput of clients that each make one call after another."""
     steps = scripts.walk(workload.script)
     work_ns, waiting_ns = (
@@ -89,7 +110,7 @@ def capacity(workload: Workload, workers: int) -> Capacity:
     batch = max((x.batcher.max_rows for x, _ in steps if isinstance(x, Batchable)), default=1)
     waiting_clients = waiting_ns / max(1, work_ns) * workers * min(batch, 4)
     clients = min(_MAX_CLIENTS, math.ceil(2 * (workers * batch + waiting_clients)) + 8)
-    replay, latencies = Replay(workload, workers), []
+    replay, latencies = Replay(workload, workers, cores, vary=False), []
     calls = 3 * clients
 
     def on_end(ns: float) -> None:
@@ -114,13 +135,19 @@ def capacity(workload: Workload, workers: int) -> Capacity:
     return Capacity(rate, bottleneck, bounds[last_bottleneck], last_bottleneck)
 
 
-def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
-    """Return the percentiles and the utilisation when requests arrive at a sustainable `rate`."""
+def random_gaps(workload: Workload, rate: float) -> list[float]:
+    """Return the nanoseconds between as many random arrivals as there is time to simulate."""
     calls = int(np.clip(_STEP_BUDGET / _steps_per_call(workload), _MIN_CALLS, _MAX_CALLS))
     # Evenly spaced quantiles in a random order, so that the gaps add up to just this rate.
     quantiles = (np.random.default_rng(0).permutation(calls) + 0.5) / calls
-    gaps_ns = iter((-np.log1p(-quantiles) * 1e9 / rate).tolist())
-    replay, times_ns = Replay(workload, workers), list[float]()
+    return list((-np.log1p(-quantiles) * 1e9 / rate).tolist())
+
+
+def latencies(
+    workload: Workload, workers: int, cores: int, gaps: Sequence[float]
+) -> dict[str, Any]:
+    """Return the percentiles and the utilisation when requests arrive with these `gaps`."""
+    replay, times_ns, gaps_ns = Replay(workload, workers, cores), list[float](), iter(gaps)
 
     def arrive() -> None:
         replay.call(times_ns.append)
@@ -129,13 +156,18 @@ def latencies(workload: Workload, workers: int, rate: float) -> dict[str, Any]:
 
     arrive()
     replay.finish()
-    percentiles = np.percentile(times_ns[int(calls * _WARM_UP_SHARE) :], [50, 95, 99]) / 1e9
+    percentiles = np.percentile(times_ns[int(len(gaps) * _WARM_UP_SHARE) :], [50, 95, 99]) / 1e9
     sizes = [size for queue in replay.queues.values() for size in queue.sizes]
     return {
         **dict(zip(("p50_s", "p95_s", "p99_s"), percentiles.tolist(), strict=True)),
         "utilisation": min(1, max(_utilisations(replay).values())),
         "mean_batch": float(np.mean(sizes)) if sizes else None,
     }
+
+
+def cores_for(workers: int) -> int:
+    """Return the cores that `workers` are taken to have: this machine's, or else one each."""
+    return max(workers, cpu_limits.usable_cpus())
 
 
 def workers_needed(capacity_of: Callable[[int], Capacity], rate: float) -> int | None:
@@ -155,28 +187,32 @@ def predict(
         return record(subject, machine, max(2, workers) if has_helpers else 1, timeout)
 
     @functools.cache
-    def capacity_of(count: int) -> Capacity:
-        if count > _MAX_SIMULATED_WORKERS:
-            return capacity_of(_MAX_SIMULATED_WORKERS).scaled(count / _MAX_SIMULATED_WORKERS)
-        return capacity(workload_for(count > 1), count)
+    def capacity_of(count: int, spare_cores: int) -> Capacity:
+        if count > (most := _MAX_SIMULATED_WORKERS):
+            return capacity_of(most, spare_cores).scaled(count / most)
+        return capacity(workload_for(count > 1), count, count + spare_cores)
 
-    def outcome(count: int) -> dict[str, Any]:
-        highest, bottleneck, *_ = capacity_of(count)
+    @functools.cache
+    def outcome(count: int, spare_cores: int) -> dict[str, Any]:
+        highest, bottleneck, *_ = capacity_of(count, spare_cores)
         found: dict[str, Any] = {"utilisation": rate / highest}
         found |= dict.fromkeys(("p50_s", "p95_s", "p99_s", "mean_batch"))
         if rate < highest:
-            found |= latencies(workload_for(count > 1), count, rate)
+            workload = workload_for(count > 1)
+            found |= latencies(workload, count, count + spare_cores, random_gaps(workload, rate))
         return {
             "workers": count,
+            "cores": count + spare_cores,
             "sustainable": rate < highest,
             "max_rate": highest,
             "bottleneck": bottleneck,
             **found,
         }
 
-    needed = workers_needed(capacity_of, rate / COMFORTABLE_LOAD)
-    given = outcome(workers)
-    with_needed = needed and (given if needed == workers else outcome(needed))
+    # The answer is a number of cores, so none is left over for the event loop.
+    needed = workers_needed(lambda count: capacity_of(count, 0), rate / COMFORTABLE_LOAD)
+    given = outcome(workers, cores_for(workers) - workers)
+    with_needed = needed and outcome(needed, 0)
     return given | {"workers_needed": needed, "with_workers_needed": with_needed}
 
 

@@ -8,6 +8,7 @@ implementation a kernel chooses.
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections import defaultdict
@@ -78,6 +79,7 @@ class Machine:
     Attributes:
         overheads: The runtime's own costs.
         rates: The costs of native code, and of the Python around it.
+        spread: Quantiles of a kernel's time over its usual time, which disturbances lengthen.
         calibrated: False if the built-in calibration stands in for this machine's own.
         note: A sentence for the user, which says which calibration is in use.
     """
@@ -90,6 +92,7 @@ class Machine:
             if sample.load.form not in _NATIVE_FORMS:
                 self._samples[sample.load.kernel].append(sample)
         self._prices: dict[object, Price] = {}
+        self.spread, self._clock_ns = calibration.spread or [1], 0.0
 
     @staticmethod
     def current() -> Machine:
@@ -122,6 +125,24 @@ class Machine:
             )
         return Machine(calibration, note=note)
 
+    def for_profiled_calls(self) -> Machine:
+        """Return this machine, with native commands that read the clock as they do in a profile."""
+        machine = copy.copy(self)
+        machine._clock_ns, machine._prices = self.rates["profile.clock"], {}
+        return machine
+
+    def cold_factor(self, coldness: float) -> float:
+        """Return how much slower the scheduler is after kernels that take this much cache."""
+        return 1 + coldness * max(0, self.rates["loop.cold"] - 1)
+
+    def with_cold_scheduler(self, coldness: float) -> Machine:
+        """Return this machine, with a `cold_factor` on the overheads that come between kernels."""
+        machine, factor = copy.copy(self), self.cold_factor(coldness)
+        names = ("call", "async_kernel", "plain_kernel")
+        colder = {name: getattr(self.overheads, name) * factor for name in names}
+        machine.overheads = attrs.evolve(self.overheads, **colder)
+        return machine
+
     def price(self, features: CostFeatures | NativeFeatures, outside: float = 0) -> Price:
         """Price one call. `outside` is the other bytes touched since its native plan last ran."""
         if isinstance(features, NativeFeatures):
@@ -139,9 +160,11 @@ class Machine:
     def _price_native(self, features: NativeFeatures, footprint: float) -> Price:
         rates, alone_ns, helped_ns = self.rates, 0.0, 0.0
         for command in features.commands:
-            alone = rates.alone(command, footprint)
-            alone_ns += alone.ns
-            helped_ns += rates.with_helpers(command, alone)
+            alone_ns += (ns := rates.alone(command, footprint).ns)
+            helped_ns += rates.with_helpers(command, footprint) if command.barriers else ns
+            clock_ns = self._clock_ns * command.clock_reads
+            alone_ns += clock_ns
+            helped_ns += clock_ns * command.share
         # The fraction for which Amdahl's law gives the time on all of the plan's workers.
         part = 1 / features.workers
         serial = (helped_ns / alone_ns - part) / (1 - part) if alone_ns and part < 1 else 1

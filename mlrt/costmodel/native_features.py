@@ -42,6 +42,7 @@ class Transfer(NamedTuple):
     bytes: int
     distance: float | None  # None if they were last touched in the plan's previous run.
     kind: Kind
+    is_weights: bool = False  # Whether every row of the command reads them.
 
 
 @attrs.frozen(eq=False)
@@ -55,6 +56,12 @@ class CommandFeatures:
     share: float  # The part of its work that falls to the busiest thread.
     barriers: float  # Its part of the wait for the helpers at the end of its phase.
     is_shared: bool  # Whether other calls may add their rows to it.
+    weight_readers: float = 1  # The threads that read the same weights, for different rows.
+
+    @property
+    def clock_reads(self) -> float:
+        """In a profile: before and after each tile, and about one more for its phase."""
+        return 2 * self.counts.events["driver.tile"] + 1
 
     @property
     def transfer_family(self) -> str:
@@ -142,6 +149,8 @@ def _describe_phase(phase: Phase, memory: _Memory, workers: int) -> Iterator[Com
     longest_task_ns = max(actual(x.ns) / max(1, actual(x.tiles.tasks)) for x in phase.nests)
     share = max(ceil_div(tasks, workers) / tasks, min(1, longest_task_ns / phase_ns))
     for outer in phase.nests:
+        threads = workers * actual(outer.tiles.tasks) / tasks
+        readers = max(1, min(threads, actual(outer.tiles.row_tiles)))
         for nest in filter(None, (outer.producer, outer)):
             counts = _counts(nest)
             repeats = 1 if nest is outer or outer.bands is None else _overlap(outer.bands)
@@ -158,7 +167,7 @@ def _describe_phase(phase: Phase, memory: _Memory, workers: int) -> Iterator[Com
                 barriers = ns / phase_ns if workers > 1 else 0
                 counted = Counts(family, events, depth)
                 yield CommandFeatures(
-                    command.origin, counted, moved, ns, share, barriers, command.is_shared
+                    command.origin, counted, moved, ns, share, barriers, command.is_shared, readers
                 )
 
 
@@ -198,7 +207,12 @@ class _Memory:
         middle = (self._clock[0] + temporary / 2, self._clock[1] + (total - temporary) / 2)
         transfers = [
             [
-                Transfer(size, self._distance(x.buffer, middle, total), _kind(command, x))
+                Transfer(
+                    size,
+                    self._distance(x.buffer, middle, total),
+                    _kind(command, x),
+                    command.is_contraction and x is command.weights,
+                )
                 for x, size in accesses
             ]
             for command, accesses in zip(nest.commands, firsts, strict=True)

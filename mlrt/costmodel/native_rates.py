@@ -79,6 +79,11 @@ _USUAL_RATES = {
     "loop.scheduled": 100000,
     "loop.scheduled_from_idle": 100000,
     "loop.cold": 1,  # A factor on those four, for a call that fills the caches.
+    "loop.job": 30000,
+    "loop.cold_job": 80000,
+    "idle.bytes": 1,  # That others push through the caches in each nanosecond of a pause.
+    "profile.clock": 30,
+    "gemm.best": 0.2,  # For a multiply-add with all that surrounds it. It is only for reports.
     "calibration.clock": 30,
     "calibration.call": 2000,
 }
@@ -96,7 +101,7 @@ def usual_rate(name: str) -> float:
 
 def scaled(rates: Mapping[str, float], factor: float) -> dict[str, float]:
     """Return the rates of a core that computes `factor` times as slowly, with the same memory."""
-    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer", "loop.cold")
+    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer", "loop.cold", "bytes")
     return {
         name: rate
         if name.endswith(ratios) or name.startswith(tuple(_TRANSFER_FACTORS))
@@ -105,13 +110,16 @@ def scaled(rates: Mapping[str, float], factor: float) -> dict[str, float]:
     }
 
 
-def transfer_counts(command: CommandFeatures, footprint: float) -> dict[str, float]:
+def transfer_counts(
+    command: CommandFeatures, footprint: float, weight_readers: float = 1
+) -> dict[str, float]:
     """Return the command's bytes, shared out among the nearest calibrated reuse distances.
 
     `footprint` is the distance for what was last touched in its plan's previous run.
     """
     counts: defaultdict[str, float] = defaultdict(float)
-    for size, distance, kind in command.transfers:
+    for once, distance, kind, is_weights in command.transfers:
+        size = once * weight_readers if is_weights else once
         bits = math.log2(max(1, footprint if distance is None else min(distance, footprint)))
         if size and (above := bisect.bisect(DISTANCE_BITS, bits)):
             lower = DISTANCE_BITS[above - 1]
@@ -129,18 +137,18 @@ def overlapped(compute_ns: Any, transfer_ns: Any, overlap: Any) -> Any:
 
 
 class CommandTime(NamedTuple):
-    """A command's nanoseconds on one thread, and those that its transfers alone would take."""
+    """A command's nanoseconds on all its threads, and those that its transfers alone would take."""
 
     ns: float
     transfer_ns: float
 
 
-def parallel_counts(command: CommandFeatures, alone: CommandTime) -> dict[str, float]:
+def parallel_counts(command: CommandFeatures, total: CommandTime) -> dict[str, float]:
     """Return the counts that give the time of a command whose phase has helpers."""
     exchanged = sum(x.bytes for x in command.transfers if x.distance is not None)
     return {
-        "parallel.compute": alone.ns * command.share,
-        "parallel.transfer": alone.transfer_ns * command.share,
+        "parallel.compute": total.ns * command.share,
+        "parallel.transfer": total.transfer_ns * command.share,
         "parallel.exchange": exchanged * command.share,
         "parallel.barrier": command.barriers,
     }
@@ -163,17 +171,26 @@ class NativeRates:
         return sum([self[name] * number for name, number in counts.items()])
 
     def alone(self, command: CommandFeatures, footprint: float) -> CommandTime:
+        return self._time(command, footprint, weight_readers=1)
+
+    def shared_out(self, command: CommandFeatures, footprint: float) -> CommandTime:
+        """Return the work of all the threads that run the command, if none slowed another."""
+        return self._time(command, footprint, command.weight_readers)
+
+    def _time(
+        self, command: CommandFeatures, footprint: float, weight_readers: float
+    ) -> CommandTime:
         if not self._rates:
             return CommandTime(command.estimate_ns, 0)
         family, events = command.transfer_family, command.counts.events
-        transfer_ns = self.total(transfer_counts(command, footprint)) * self[f"{family}.transfers"]
+        transfers = transfer_counts(command, footprint, weight_readers)
+        transfer_ns = self.total(transfers) * self[f"{family}.transfers"]
         ns = overlapped(self.total(events), transfer_ns, self[f"{family}.overlap"])
         return CommandTime(ns, transfer_ns)
 
-    def with_helpers(self, command: CommandFeatures, alone: CommandTime) -> float:
-        """Return the command's part of its phase's time, on all the workers of its plan."""
-        if not command.barriers:
-            return alone.ns
+    def with_helpers(self, command: CommandFeatures, footprint: float) -> float:
+        """Return the command's part of the time of a phase that has helpers."""
+        total = self.shared_out(command, footprint)
         if not self._rates:
-            return alone.ns * command.share
-        return self.total(parallel_counts(command, alone))
+            return total.ns * command.share
+        return self.total(parallel_counts(command, total))

@@ -11,6 +11,7 @@ from mlrt.batching import policy
 from mlrt.batching.batcher import Batcher
 from mlrt.costmodel import scripts
 from mlrt.costmodel.batch_costs import BatchCosts
+from mlrt.costmodel.loaded_simulation import LoadedSimulation, LoopCosts
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.scripts import (
     Acquire,
@@ -24,7 +25,8 @@ from mlrt.costmodel.scripts import (
     Spawn,
 )
 from mlrt.costmodel.simulated_batches import JoinQueue, PassQueue, Queue
-from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation, Stream
+from mlrt.costmodel.simulator import Busy, Frame, Future, Outside, Stream
+from mlrt.costmodel.variation import Pace, Variation
 from mlrt.errors import DeadlockError
 
 _MAX_REPEATS = 256  # Of one batchable step. The rest of a longer loop is replayed as running alone.
@@ -38,14 +40,15 @@ class Workload:
     is_inline: bool
     machine: Machine
     batch_costs: BatchCosts
-    coldness: float  # From 0 to 1: how much of the caches each call takes for itself.
+    loop_costs: LoopCosts
+    variation: Variation
 
 
 @attrs.define(eq=False)
 class _CallState:
     """What the streams of one replayed call share."""
 
-    factor: float = 1  # On all the work of its script.
+    pace: Pace
     futures: defaultdict[Future, Future] = attrs.Factory(lambda: defaultdict(Future))
     streams: list[Stream] = attrs.Factory(list)
     passes_left: int = 0
@@ -54,23 +57,21 @@ class _CallState:
 
 
 class Replay:
-    """A simulated runtime with `workers` workers, on which `call` makes the workload's calls."""
+    """A simulated runtime with `workers` workers, on which `call` makes the workload's calls.
 
-    def __init__(self, workload: Workload, workers: int) -> None:
-        self._workload, self._costs, rates = workload, workload.batch_costs, workload.machine.rates
-        self.simulation = Simulation(workload.machine.overheads, workers, computes=False)
-        self.simulation.events = deque(maxlen=0)
+    Unless calls `vary`, each takes the average time.
+    """
+
+    def __init__(self, workload: Workload, workers: int, cores: int, vary: bool = True) -> None:
+        self._workload, self._costs, loop = workload, workload.batch_costs, workload.loop_costs
+        self.simulation = LoadedSimulation(workload.machine, loop, workers, cores)
+        self._paces = workload.variation.draws() if vary else workload.variation.mean()
+        self._mean_work = next(workload.variation.mean()).work
         self.queues: dict[Hashable, Queue] = {}
         self.resource_ns: Counter[str] = Counter()  # How long each has been held.
         self.in_flight = self._calls_sharing = 0
         self._resources: dict[str, deque[Future]] = {}  # Those that are held, with their waiters.
-        path = "inline" if workload.is_inline else "scheduled"
-        # The event loop's work for a call is about as much before the call as after.
-        cold = 1 + workload.coldness * max(0, rates["loop.cold"] - 1)
-        self._half = Busy(cold * rates[f"loop.{path}"] / 2)
-        batch_ns = rates["loop.scheduled"] + workload.machine.overheads.call
-        self._batch_half = Busy(cold * batch_ns / 2)
-        self._from_idle_ns = cold * rates[f"loop.{path}_from_idle"]
+        self._half, self._batch_half = Busy(loop.call / 2), Busy(loop.batch / 2)
         passes = [x for x, _ in scripts.walk(workload.script) if isinstance(x, BeginPass)]
         self._largest_pass: defaultdict[Batcher, int] = defaultdict(int)
         for step in passes:
@@ -80,9 +81,11 @@ class Replay:
 
     def call(self, on_end: Callable[[float], object]) -> None:
         """Start a call now. At its end, `on_end` gets its latency."""
-        simulation, state = self.simulation, _CallState(passes_left=self._passes)
-        # Threads that have slept are slow to start. That delays this call, and hardly any other.
-        began = simulation.now - (0 if self.in_flight else self._from_idle_ns)
+        simulation, workload, pace = self.simulation, self._workload, next(self._paces)
+        slowdown = workload.variation.after_pause(simulation.idle_ns)
+        state = _CallState(pace._replace(kernels=pace.kernels * slowdown), passes_left=self._passes)
+        # A loop that has slept is slow to start. That delays this call, and hardly any other.
+        began = simulation.now - (0 if self.in_flight else workload.loop_costs.from_idle)
         self.in_flight += 1
 
         def ended() -> None:
@@ -90,12 +93,15 @@ class Replay:
             self._calls_sharing -= state.is_sharing
             on_end(simulation.now - began)
 
+        simulation.start_call(self._play_call(state), ended, self._half)
+
+    def _play_call(self, state: _CallState) -> Frame:
+        yield self._half
         if self._workload.is_inline:  # No other task runs until it has ended.
-            ns = sum(step.ns for step in self._workload.script if isinstance(step, Busy))
-            script = [self._half, Busy(ns)]
+            work = [_paced(x, state.pace) for x in self._workload.script if type(x) is Busy]
+            yield Busy(sum(x.fixed_ns for x in work), sum(x.compute_ns for x in work))
         else:
-            script = [self._half, *self._workload.script]
-        simulation.start_call(self._play_to_end(script, state), ended, self._half)
+            yield from self._play_to_end(self._workload.script, state)
 
     def _play_to_end(self, script: Script, state: _CallState) -> Frame:
         """Play a script, and wait for any stream that it abandoned, which may hold a resource."""
@@ -105,11 +111,13 @@ class Replay:
                 yield stream
 
     def _play(self, script: Script, state: _CallState, done: Future | None = None) -> Frame:
-        simulation, factor = self.simulation, state.factor
+        simulation, pace = self.simulation, state.pace
         for step in script:
             kind = type(step)
-            if kind is Busy and factor != 1:
-                yield Busy(step.fixed_ns * factor, step.compute_ns * factor, step.serial)
+            if kind is Busy:
+                yield _paced(step, pace)
+            elif kind is Outside and step.description != scripts.TIMEOUT:
+                yield Outside(step.ns * pace.waits, step.description, step.cancellable)
             elif kind is Await:
                 if not (future := state.futures[step.future]).done:
                     yield future
@@ -178,7 +186,8 @@ class Replay:
 
     def _play_alone(self, step: Batchable, state: _CallState, repeats: float = 1) -> Frame:
         """Play a batchable step's own script, which has futures of its own."""
-        return self._play_to_end(step.alone, _CallState(state.factor * repeats))
+        pace = state.pace._replace(work=state.pace.work * repeats)
+        return self._play_to_end(step.alone, _CallState(pace))
 
     def _new_queue(self, step: Batchable, key: Hashable) -> Queue:
         arguments = self.simulation, step, self._start_batch
@@ -190,5 +199,16 @@ class Replay:
 
     def _start_batch(self, step: Batchable, calls: int, on_end: Callable[[], None]) -> Stream:
         script, factor = self._costs.script(step, calls, self.simulation.workers)
-        frame = self._play_to_end([self._batch_half, *script], _CallState(factor))
-        return self.simulation.start_call(frame, on_end, self._batch_half)
+        # A batch averages its members' sizes, but the machine's speed varies for it as a whole.
+        pace = next(self._paces)._replace(work=self._mean_work * factor)
+
+        def play() -> Frame:
+            yield self._batch_half
+            yield from self._play_to_end(script, _CallState(pace))
+
+        return self.simulation.start_call(play(), on_end, self._batch_half)
+
+
+def _paced(busy: Busy, pace: Pace) -> Busy:
+    factor = pace.work if busy.serial is None else pace.work * pace.kernels
+    return Busy(busy.fixed_ns * pace.work, busy.compute_ns * factor, busy.serial)

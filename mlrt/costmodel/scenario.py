@@ -11,11 +11,12 @@ import fnmatch
 import numbers
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
+from mlrt.costmodel.variation import Variation
 from mlrt.errors import InputError, escape_controls
 from mlrt.ir import control
 from mlrt.ir.graph import Op
@@ -31,7 +32,7 @@ _MAX_TRIPS = 10**12
 _MAX_SECONDS = 1e9
 _NS_PER_UNIT = {"ns": 1, "us": 1e3, "\N{MICRO SIGN}s": 1e3, "ms": 1e6, "s": 1e9}
 # A duration such as "5ms", or a factor such as "0.5x".
-_TIME = re.compile(rf"(\d{{1,9}}(?:\.\d*)?|\.\d+) ?(x|{'|'.join(_NS_PER_UNIT)})")
+_TIME = re.compile(rf"((?:\d{{1,9}}(?:\.\d*)?|\.\d+)(?:e-?\d)?) ?(x|{'|'.join(_NS_PER_UNIT)})")
 
 
 @attrs.frozen
@@ -45,10 +46,13 @@ class Assumption:
 
 
 class TimeOverride(NamedTuple):
-    """A user's time for an op: `factor` times its predicted time, plus `fixed_ns`."""
+    """A given or measured time for an op: `factor` times its predicted time, plus `fixed_ns`."""
 
     factor: float = 1
     fixed_ns: float = 0
+
+    def of(self, ns: float) -> float:
+        return ns * self.factor + self.fixed_ns
 
 
 @attrs.frozen
@@ -63,11 +67,47 @@ class Scenario:
     # is simulated more often than that, the runs are used again.
     results: Mapping[OpId, Sequence[Sequence[ResultHint]]] = attrs.Factory(dict)
     batches: bool = True  # If not, each batched function runs as a plain one.
+    measured_times: Mapping[OpId, TimeOverride] = attrs.Factory(dict)  # `times` apply on top.
+    variation: Variation | None = None  # If a profile has measured how calls differ.
+
+    def overrides(self, op_id: OpId) -> list[TimeOverride]:
+        """Return the changes to an op's predicted time, in the order in which they apply."""
+        return [times[op_id] for times in (self.measured_times, self.times) if op_id in times]
 
     def time(self, op_id: OpId, ns: float) -> float:
         """Return the time in this scenario of an op that is predicted to take `ns`."""
-        override = self.times.get(op_id)
-        return ns if override is None else ns * override.factor + override.fixed_ns
+        for override in self.overrides(op_id):
+            ns = override.of(ns)
+        return ns
+
+    def on_top_of(self, measured: Scenario, op_ids: Iterable[OpId]) -> Scenario:
+        """Return this scenario, with what a profile has `measured` wherever it says nothing.
+
+        `op_ids` may be of a batched copy of the program, in which one function has another name.
+        """
+        namesakes = defaultdict(list)
+        for op_id in op_ids:
+            namesakes[attrs.evolve(op_id, function="")].append(op_id)
+
+        def renamed(by_op: Mapping[Any, Any]) -> dict[Any, Any]:
+            pairs = (
+                (namesake, value)
+                for op_id, value in by_op.items()
+                if isinstance(op_id, OpId)
+                for namesake in namesakes[attrs.evolve(op_id, function="")]
+            )
+            return dict(pairs) | dict(by_op)
+
+        given = {
+            op: runs for op, runs in self.results.items() if any(x is not None for x in runs[0])
+        }
+        return attrs.evolve(
+            self,
+            measured_times=renamed(measured.measured_times),
+            measured_counts=renamed(measured.measured_counts),
+            results=renamed(measured.results) | given,
+            variation=measured.variation,
+        )
 
 
 def make_scenario(
@@ -96,7 +136,11 @@ def make_scenario(
 
 def _parse_time(pattern: str, time: str | float) -> TimeOverride:
     """Parse a number of seconds, or a string that `_TIME` matches."""
-    if isinstance(time, numbers.Real) and 0 <= float(time) < _MAX_SECONDS:
+    if (
+        isinstance(time, numbers.Real)
+        and not isinstance(time, bool)
+        and 0 <= float(time) < _MAX_SECONDS
+    ):
         return TimeOverride(factor=0, fixed_ns=float(time) * 1e9)
     if not (match := _TIME.fullmatch(str(time).strip().lower())):
         raise InputError(

@@ -22,6 +22,7 @@ from mlrt_scheduler import policy
 
 Script: TypeAlias = list[Any]
 
+TIMEOUT = "a timeout"  # The description of the wait that ends a `try_call`.
 _SLICE_NS = policy.SLICE_S * 1e9
 _MAX_MERGED_NS = 10_000_000  # A native plan asks for helpers again about this often.
 _MAX_PIECES = 16  # That Python work which stands for many trips is cut into, to let others run.
@@ -125,8 +126,6 @@ class _Writer:
                 step.repeats = scale
                 self._open.append(step.alone)
                 self._scales.append(self._scales[-1] * scale)
-                if isinstance(step, BeginPass):  # A pass announces its own work.
-                    self._add_request(step.plan.features.ns)
 
     def _add_request(self, cost: Any) -> None:
         """Keep a cost or a back edge, unless the scheduler would certainly ignore it."""
@@ -200,7 +199,7 @@ class Recorder(Simulation):
         def time_out() -> None:
             if not attempt.done:
                 self._set.add(attempt)
-                timer.extend([Outside(ns, "a timeout"), Fulfil(attempt)])
+                timer.extend([Outside(ns, TIMEOUT), Fulfil(attempt)])
                 for stream in attempt.streams:
                     writer = self._writer(stream)
                     writer.cut(self.now - writer.last_step_at)
@@ -226,6 +225,12 @@ class Recorder(Simulation):
         if not isinstance(request, Future):  # Each wait is noted, even for a future that is done.
             self.note(request)
         return request
+
+
+def work_of(script: Script) -> list[Busy]:
+    """Return all the work in a script and its streams, each step times how often it runs."""
+    steps = ((step, repeats) for step, repeats in walk(script) if type(step) is Busy)
+    return [Busy(x.fixed_ns * n, x.compute_ns * n, x.serial) for x, n in steps]
 
 
 def walk(script: Script) -> list[tuple[Any, float]]:

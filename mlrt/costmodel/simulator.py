@@ -30,7 +30,7 @@ Frame: TypeAlias = Generator[Any, Any, Any]
 # A simulated thread yields how long it is busy, or a `_Kernel`, whose time depends on the others.
 # The owner yields None to sleep until notified.
 Thread: TypeAlias = Iterator[Any]
-_OWNER, _TIMER = 0, -1  # Thread ids in the log. Workers count up from 1.
+OWNER, _TIMER = 0, -1  # Thread ids in the log. Workers count up from 1.
 
 
 @attrs.frozen
@@ -88,7 +88,7 @@ class Stream(Future):
     call: Call = attrs.field(factory=lambda: Call(0), repr=False)
     frames: list[Frame] = attrs.Factory(list)
     scale: float = 1  # How many real trips of its loops each simulated one stands for.
-    thread: int = _OWNER  # The thread that ran it last.
+    thread: int = OWNER  # The thread that ran it last.
     attempt: Attempt | None = None
     outside: Outside | None = None  # What it is waiting for.
     # The next user of the resource that this stream last asked for waits for this future.
@@ -152,7 +152,7 @@ class Simulation:
         self._due_calls: deque[Call] = deque()
         self._slots: policy.SlotTable[Stream] = policy.SlotTable(workers)
         self._idle_workers: list[int] = []
-        self._new_workers = itertools.count(_OWNER + 1)
+        self._new_workers = itertools.count(OWNER + 1)
         self._sleeping_owner: Thread | None = None
         self._kernels: dict[Thread, tuple[_Kernel, list[Any]]] = {}  # With their agenda entries.
         self._pool_state = (0, False)  # The slots that are held, and whether any job waits.
@@ -172,7 +172,7 @@ class Simulation:
         """Start a call of `frame`, and return its root stream. See `Call` for the arguments."""
         call = Call(self.now / 1e9, on_end, ending or Busy(0))
         call.root = root = Stream(call=call, frames=[frame])
-        self._make_ready(root, _OWNER)
+        self._make_ready(root, OWNER)
         self._notify_owner(call, scale=0)
         return root
 
@@ -281,8 +281,15 @@ class Simulation:
             call.is_due = True
             self._due_calls.append(call)
         if self._sleeping_owner is not None:
-            self._schedule(self.overheads.wake * scale, self._sleeping_owner)
+            self._schedule(self._wake_ns(OWNER) * scale, self._sleeping_owner)
             self._sleeping_owner = None
+
+    def _wake_ns(self, thread: int) -> float:
+        return self.overheads.wake
+
+    def _trade_jobs(self, thread: int, job: Stream) -> Thread:
+        """Spend the time between two jobs, some of which is under the pool's lock."""
+        yield self.overheads.stream * 2 * job.scale
 
     def _owner_thread(self) -> Thread:
         """Simulate the owner, which takes turns at each real call's `Call.poll`."""
@@ -293,18 +300,18 @@ class Simulation:
             call = self._due_calls.popleft()
             call.is_due = False
             while call.woken:
-                self._make_ready(call.woken.pop(0), _OWNER)
+                self._make_ready(call.woken.pop(0), OWNER)
             if call.ready and not call.has_ended:
-                self._queue_jobs((yield from self._drain(_OWNER, call, job=None)), _OWNER)
-                if self._owner_computes and (job := self._take_job(_OWNER)):
-                    yield from self._run_jobs(_OWNER, job, wake_ns=0)
-                self._dispatch(_OWNER)
+                self._queue_jobs((yield from self._drain(OWNER, call, job=None)), OWNER)
+                if self._owner_computes and (job := self._take_job(OWNER)):
+                    yield from self._run_jobs(OWNER, job, wake_ns=0)
+                self._dispatch(OWNER)
             if call.has_ended:
                 continue
             if call.root.done and not call.jobs:  # An abandoned kernel has to end first.
                 call.has_ended = True
                 if call.ending.ns:
-                    yield from self._spend(call.ending, 1, _OWNER, holds_slot=False)
+                    yield from self._spend(call.ending, 1, OWNER, holds_slot=False)
                 call.on_end()
             elif call.ready:
                 self._notify_owner(call, scale=0)
@@ -327,7 +334,7 @@ class Simulation:
             worker = self._idle_workers.pop() if self._idle_workers else next(self._new_workers)
             self._mark(Mark.GOT_SLOT, thread, job)
             self._slots.start(job, worker)
-            self._schedule(0, self._run_jobs(worker, job, self.overheads.wake * job.scale))
+            self._schedule(0, self._run_jobs(worker, job, self._wake_ns(worker) * job.scale))
 
     def _run_jobs(self, thread: int, first: Stream, wake_ns: float) -> Thread:
         """Run a job on a thread that holds a slot, and then more jobs until none is left."""
@@ -337,12 +344,12 @@ class Simulation:
             call = job.call
             self._dispatch(thread)
             self._queue_jobs((yield from self._drain(thread, call, job)), thread)
-            yield self.overheads.stream * 2 * job.scale  # Trading jobs, under the pool's lock.
+            yield from self._trade_jobs(thread, job)
             call.jobs -= 1
             if call.ready or not call.jobs:
                 self._notify_owner(call, job.scale)
             job = self._take_job(thread)
-        if thread != _OWNER:
+        if thread != OWNER:
             self._idle_workers.append(thread)
 
     def _drain(
@@ -420,7 +427,7 @@ class Simulation:
             wait_ns = start - self.now + self.overheads.wake if start > self.now else 0
             self._gil_free_at = start + fixed_ns
         self.python_ns += fixed_ns
-        if thread == _OWNER:
+        if thread == OWNER:
             self.owner_ns += fixed_ns + compute_ns
         else:
             self.worker_ns += fixed_ns + compute_ns

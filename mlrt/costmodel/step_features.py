@@ -74,6 +74,11 @@ class RegionModel:
     kernels: Mapping[int, NativeFeatures]  # By origin, for one run of each that has commands.
     callbacks: Mapping[int, Sequence[CostFeatures]]  # Likewise, for those that run in NumPy.
 
+    def features_of(self, origin: int) -> list[Features]:
+        """Return all that one run of a kernel is priced by."""
+        native = [self.kernels[origin]] if origin in self.kernels else []
+        return [*self.callbacks.get(origin, ()), *native]
+
     def runs_of(self, origin: int) -> int:
         """Return how often a kernel runs in one run of the plan, or one trip of a lone loop."""
         return actual(self.lowered.origins[origin][1])

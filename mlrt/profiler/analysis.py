@@ -47,7 +47,8 @@ def analyse_calls(calls: Sequence[CallLog]) -> list[records.Subject]:
     groups: defaultdict[object, list[CallLog]] = defaultdict(list)
     for call in calls:
         groups[call.entry, call.workers].append(call)
-    machine, replayer, overlapping = Machine.current(), Replayer(), set(_overlapping(calls))
+    machine = Machine.current().for_profiled_calls()
+    replayer, overlapping = Replayer(), set(_overlapping(calls))
     ordered = sorted(groups.values(), key=lambda group: -sum(call.wall_ns for call in group))
     with collector_paused:  # Collections among a long call's spans would double the time.
         return [_subject(x, machine, replayer, not overlapping.isdisjoint(x)) for x in ordered]
@@ -111,11 +112,12 @@ def _subject(
         notes.append("This system does not tell time off the CPU, so kernels' times include it.")
     if (events := sum(len(call.events) for call in calls)) > _EVENTS_THAT_CAUSE_COLLECTIONS:
         notes.append(f"The profile's own {events:,} events may have set off garbage collections.")
-    times, totals = _KernelTimes(_workload(typical, histories[typical])), TotalsBuilder()
+    times = _KernelTimes(_workload(typical, histories[typical]))
+    totals = TotalsBuilder(histories[typical])
     for call in calls:  # The other histories are not kept, to save memory.
         history = histories.get(call) or replayer.history(call)
         times.add(history, workload := _workload(call, history))
-        totals.add(history, workload[0], call.wall_ns)
+        totals.add(history, workload[0], call.wall_ns, call.failed)
     kernels = times.finish(len(calls), predicted.by_op)
     indices = {op_id: index for index, op_id in enumerate(kernels)}
     timelines = {call: _call_record(call, history, indices) for call, history in histories.items()}

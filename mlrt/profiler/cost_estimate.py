@@ -14,7 +14,8 @@ from mlrt.costmodel.prediction import Prediction
 from mlrt.costmodel.simulator import Chain
 from mlrt.errors import InputError
 from mlrt.ir.op_ids import OpId
-from mlrt.profiler import load_report, text_reports
+from mlrt.profiler import load_report, measured_costs, text_reports
+from mlrt.profiler.profiles import Profile, check_profile
 from mlrt.profiler.records import time_breakdown
 from mlrt.runtime.entry import Entry
 
@@ -78,6 +79,7 @@ def cost(
     times: Mapping[str, str | float] = {},
     trips: Mapping[str, int] = {},
     rate: float | None = None,
+    profile: Profile | None = None,
 ) -> Estimate:
     """Predict one call of `run_sync`, on an idle runtime, and with `rate` many. Nothing is run.
 
@@ -90,18 +92,22 @@ def cost(
             steer loops and branches, or mask positions.
         workers: The runtime's workers. The default is that of the program's runtime.
         times: What if these kernels took another time: a number of seconds, a duration ("5ms")
-            or a factor ("0.5x").
-        trips: The trips of loops, each named by its body.
+            or a factor ("0.5x"). A key is a kernel's name, a node's or "FILE:LINE", in which `*`
+            is a wildcard.
+        trips: The trips of loops, each named by its body or its "FILE:LINE", or all by "*".
         rate: Also simulate so many requests a second, which arrive at random on one event loop.
             The estimate's properties are for the program as it is, and its report compares that
             with and without batching.
+        profile: Measurements of this program, from calls that were made one at a time. They correct
+            each kernel's time, and give any sizes and trips that the other arguments do not. With
+            `rate`, calls vary as those did.
 
     Returns:
         The predicted latency and memory, with each kernel's part in them.
 
     Raises:
-        InputError: A name is unknown, `rate` is not valid, or the program would fail with these
-            shapes.
+        InputError: A name is unknown, `rate` is not valid, the profile is of another program, or
+            the program would fail with these shapes.
         DeadlockError: The program would deadlock.
 
     Example:
@@ -113,11 +119,15 @@ def cost(
         >>> overloaded.max_rate < 1000 and overloaded.p50_s is None
         True
     """
-    return estimate(program, {}, rate, shapes, inputs, workers, times, trips)
+    return estimate(program, {}, rate, profile, shapes, inputs, workers, times, trips)
 
 
 def estimate(
-    program: Runnable, batching: Mapping[str, Any], rate: float | None, *arguments: Any
+    program: Runnable,
+    batching: Mapping[str, Any],
+    rate: float | None,
+    profile: Profile | None,
+    *arguments: Any,
 ) -> Estimate:
     """Implement `cost`, whose other `arguments` are in order.
 
@@ -127,8 +137,15 @@ def estimate(
     entries, question = prepare_question(program, *arguments)
     if rate is not None and any(entry.is_placed for entry in entries):
         raise InputError("a load cannot be simulated on a device, whose speed is not known")
+    note = ""
+    if profile is not None:
+        entry, question, note = measured_costs.with_measurements(
+            check_profile("profile", profile), entries, question
+        )
+        entries = [entry]
     answer = cost_query.predict(entries, question)
     summary = answer.summary | _summarize(answer.prediction)
+    summary["note"] = f"{note} {summary['note']}".strip()
 
     def batched_entries() -> list[Entry]:
         programs = resolve(program, *arguments[:2]).programs

@@ -87,15 +87,17 @@ def format_load(summary: Mapping[str, Any]) -> list[str]:
         lines += paragraph(summary["batching_note"], "  ")
     rate, workers = _rate(summary["rate"]), plural(summary["workers"], "worker")
     lines += paragraph(
-        "This assumes a spare core for the event loop. On a shared host, real latency is often "
-        "half as much again, so confirm it with a load test.",
+        "Near the highest rate, a small error in a call's time is a large one in its latency, so "
+        "confirm this with a load test.",
         "  ",
     )
-    return section(f"At {rate}, arriving at random, on {workers}", lines)
+    cores = plural(summary["cores"], "core")
+    return section(f"At {rate}, arriving at random, on {workers} and {cores}", lines)
 
 
 def _verdict(rate: float, outcome: Mapping[str, Any]) -> str:
-    verdict = f"this is {rate / outcome['max_rate']:.0%} of the highest rate."
+    portion = rate / outcome["max_rate"]
+    verdict = f"this is {f'{portion:.0%}' if portion >= 0.01 else 'under 1%'} of the highest rate."
     if not outcome["sustainable"]:
         verdict = "this rate cannot be sustained: the queue would grow without end."
     comfortable = f"under {load.COMFORTABLE_LOAD:.0%} load"

@@ -133,7 +133,8 @@ class Profile:
         Raises:
             InputError: If the profiles are of different programs, and `by_name` is false.
         """
-        return text_reports.format_comparison(compare_profiles(self, later, by_name))
+        summary = compare_profiles(self, check_profile("later", later), by_name)
+        return text_reports.format_comparison(summary)
 
     def repartition(self, program: Runnable) -> Program:
         """Split a program into streams again, by the costs that this profile measured.
@@ -243,9 +244,24 @@ def annotate(profile: Profile, notes: list[str], unprofiled_ns: float) -> None:
     subjects[0] = attrs.evolve(first, notes=first.notes + notes, unprofiled=unprofiled_ns)
 
 
+def subjects_of(profile: Profile, program_fingerprint: str) -> list[records.Subject]:
+    """Return the subjects of one program, or raise InputError."""
+    return profile._subjects_with(program_fingerprint, ", or of this one before it was changed")
+
+
+def check_profile(name: str, value: object) -> Profile:
+    """Return the argument `name`, or raise InputError if it is no profile."""
+    if not isinstance(value, Profile):
+        raise InputError(
+            f"{name} must be an mlrt.Profile, from `mlrt.profile` or `mlrt.Profile.load`, "
+            f"not {type(value).__name__}"
+        )
+    return value
+
+
 def repartition_module(profile: Profile, module: Module) -> Module:
     """Return `module` split into streams by the median time of each kernel in `profile`."""
-    subjects = profile._subjects_with(fingerprint(module), ", or of this one before it was changed")
+    subjects = subjects_of(profile, fingerprint(module))
     # Reversed, so that the subject that took the most time decides a kernel that several have.
     kernels = (kernel for subject in reversed(subjects) for kernel in subject.kernels)
     costs = {(kernel.function, kernel.index): kernel.each.p50 for kernel in kernels}

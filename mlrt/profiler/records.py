@@ -163,6 +163,16 @@ class ShapeSpread:
 
 
 @attrs.frozen
+class OpSeen:
+    """A loop, or an op whose results' shapes only a run can tell, as the median call ran it."""
+
+    function: str
+    index: int
+    runs: int
+    shapes: list[list[list[int] | None]]  # For each of its first runs, that of each result.
+
+
+@attrs.frozen
 class Totals:
     """Sums over all calls of a `Subject`. Times are on critical paths, except `Region.total`."""
 
@@ -181,6 +191,13 @@ class Totals:
     positions: int = 0  # Of the regions that skipped masked positions.
     computed_positions: int = 0
     overlapped: bool = False  # Whether some calls, of any function, ran at the same time as these.
+    # For `cost`: evenly spaced quantiles of a call's time in kernels, on any path, with their
+    # share of the time that it was kept off the CPU.
+    computing: list[int] = attrs.Factory(list)
+    waiting: list[int] = attrs.Factory(list)
+    # Also for `cost`, and of the median call alone.
+    function_runs: dict[str, int] = attrs.Factory(dict)
+    ops_seen: list[OpSeen] = attrs.Factory(list)
 
     def check(self, kernel_count: int) -> None:
         indices = [index for region in self.regions for index in region.kernels]

@@ -206,7 +206,9 @@ def _subject(summary: Summary) -> list[str]:
         lines += section(detail.title, rows, detail.omitted)
         lines += [line for note in detail.notes for line in paragraph(note, "  ")]
     lines += _layer_section(summary["layers"])
-    return lines + _per_call_section(summary) + _per_run_sections(summary)
+    if summary["kernels"]:  # Calls may have failed before their first.
+        lines += _per_call_section(summary) + _per_run_sections(summary)
+    return lines
 
 
 def _findings(summary: Summary) -> list[str]:

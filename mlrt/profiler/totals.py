@@ -7,6 +7,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
+from mlrt.costmodel.variation import quantiles_of
 from mlrt.eventlog.events import PATCHING, FellBack
 from mlrt.eventlog.history import ALONE, Fallback, History, Placement
 from mlrt.ir.op_ids import OpId
@@ -15,6 +16,8 @@ from mlrt.profiler.shape_spread import CallShapes
 from mlrt_scheduler.timeline import Lane, Span
 
 _MOST = 0.75  # See `records.Part.calls`.
+_QUANTILES = 100
+_MAX_SAVED_RUNS = 32
 
 _DEVICE_BACKENDS: dict[str, records.Backend] = {
     "xla.compile": "xla",
@@ -27,7 +30,10 @@ _DEVICE_BACKENDS: dict[str, records.Backend] = {
 class TotalsBuilder:
     """Takes calls one at a time, so that their histories need not all be in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, typical: History) -> None:
+        self._typical = typical
+        self._computing: list[int] = []  # A time for each call that succeeded.
+        self._waiting: list[int] = []
         self._shapes: list[tuple[CallShapes, int]] = []
         self._parts: defaultdict[str, list[int]] = defaultdict(list)  # A time for each call.
         self._critical: Counter[OpId] = Counter()
@@ -38,7 +44,7 @@ class TotalsBuilder:
         self._batch_sizes: list[int] = []
         self._patching = self._computed_positions = self._positions = 0
 
-    def add(self, history: History, shapes: CallShapes, wall: int) -> None:
+    def add(self, history: History, shapes: CallShapes, wall: int, failed: bool) -> None:
         path = history.critical_path
         parts: Counter[str] = Counter()
         for span in path:
@@ -53,6 +59,13 @@ class TotalsBuilder:
         self._shapes.append((shapes, wall))
         for part, ns in parts.items():
             self._parts[part].append(ns)
+        if not failed:
+            by_kind: Counter[str] = Counter()
+            for op_id, ns in history.total_ns.items():
+                by_kind[op_id.kind] += ns
+            slowdown = wall / max(1, wall - parts["off_cpu"])
+            self._computing.append(round(by_kind["computes"] * slowdown))
+            self._waiting.append(round(by_kind["waits"] * slowdown))
         self._placements.update(history.placements)
         for fallback, ns in _times_on_path(history, path):
             self._fallbacks[fallback.event].append(ns)
@@ -95,6 +108,10 @@ class TotalsBuilder:
             positions=self._positions,
             computed_positions=self._computed_positions,
             overlapped=overlapped,
+            computing=list(map(int, quantiles_of(self._computing, _QUANTILES))),
+            waiting=list(map(int, quantiles_of(self._waiting, _QUANTILES))),
+            function_runs=dict(self._typical.function_runs),
+            ops_seen=list(_ops_seen(self._typical)),
         )
 
     def _regions(
@@ -128,6 +145,19 @@ class TotalsBuilder:
                 # A kernel that ran in two ways has its time on the path divided in proportion.
                 critical=sum(self._critical[x] * ns // (op_totals[x] or 1) for x, ns in times),
             )
+
+
+def _ops_seen(history: History) -> Iterator[records.OpSeen]:
+    for op_id, count in history.runs.items():
+        runs = history.results.get(op_id, [])[:_MAX_SAVED_RUNS]
+        if runs or op_id.kind == "calls":
+            yield records.OpSeen(*op_id.key, count, [list(map(_shape_of, run)) for run in runs])
+
+
+def _shape_of(hint: object) -> list[int] | None:
+    """Return the shape of a logged result, which is a small array or a type."""
+    shape = getattr(hint, "shape", [None])
+    return list(shape) if all(isinstance(size, int) for size in shape) else None
 
 
 def _part(times: Sequence[int]) -> records.Part:

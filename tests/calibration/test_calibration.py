@@ -65,7 +65,7 @@ def test_every_version_still_loads_whole(version):
     path = GOLDEN.with_name(f"golden_calibration_v{version}.json")
     loaded, saved = Calibration.load(path), json.loads(path.read_text())
     assert saved["version"] == version
-    assert json.loads(json.dumps(attrs.asdict(loaded))) == {"rates": {}} | saved["record"]
+    assert json.loads(json.dumps(attrs.asdict(loaded))) == {"rates": {}, "spread": []} | saved["record"]
     sample = loaded.samples[0]
     price = Machine(loaded).price(sample.load)
     assert price.warm_ns + price.compute_ns == approx(sample.ns, rel=0.2)
@@ -92,6 +92,8 @@ def test_a_calibration_times_every_sweep_and_survives_saving(cache, monkeypatch)
     monkeypatch.setattr(native_probes, "sweeps", lambda: sweeps)
     memory_probes = native_probes.memory_probes()[:1]
     monkeypatch.setattr(native_probes, "memory_probes", lambda: memory_probes)
+    for name in ("pause_probes", "crowding_probes"):
+        monkeypatch.setattr(native_probes, name, lambda: memory_probes * 2)
     monkeypatch.setattr(native_times, "BALLAST_BYTES", (0, 1 << 22))
     steps = []
     measured = measure.measure(lambda what, done: steps.append(what), budget_s=1e-3)
@@ -102,6 +104,8 @@ def test_a_calibration_times_every_sweep_and_survives_saving(cache, monkeypatch)
     assert set(measured.dispatch) >= set(KERNELS) - needs_an_extra
     assert {sample.load.kernel for sample in measured.samples} >= {"np.matmul", "relayout"}
     assert set(measured.rates) >= {"gemm.multiply_add", "read.22", "python.variable"}
+    assert set(measured.rates) >= {"idle.bytes", "loop.cold_job", "profile.clock", "gemm.best"}
+    assert measured.spread == sorted(measured.spread) and measured.overheads.crowding >= 1
     assert "memory bandwidth" in text_reports.format_calibration(measured.summary() | {"path": ""})
 
 

@@ -28,6 +28,13 @@ def test_cost_simulates_a_rate(mlrt):
     assert "need --rate" in mlrt(f"cost {options} --max-delay 0", 1)
 
 
+def test_cost_takes_a_profile(mlrt):
+    mlrt("profile square.mlir --shape x=77 --runs 3 -o p.json")
+    printed = " ".join(mlrt("cost square.mlir --profile p.json").split())
+    assert "[77]" in printed and "from a profile of 3 calls" in printed
+    assert "cannot read it" in mlrt("cost square.mlir --profile missing.json", 1)
+
+
 def test_calibrate_stores_what_cost_then_uses(mlrt, monkeypatch, tmp_path):
     monkeypatch.setenv("MLRT_CACHE_DIR", str(tmp_path / "new" / "cache"))
     monkeypatch.setattr(measure, "measure", lambda progress: ideal_machine())

@@ -107,6 +107,8 @@ def test_costs_and_memory_follow_symbolic_shapes():
         ({"shapes": {"rows": 2, "x": (3, 256)}}, "is 2 elsewhere"),
         ({"times": {"np.tahn": "2x"}}, "did you mean 'np.tanh'"),
         ({"times": {"np.tanh": "fast"}}, "a duration such as 5ms"),
+        ({"times": {"np.tanh": True}}, "a duration such as 5ms"),
+        ({"shapes": {"x": floats(3, 256)}}, "is an array: give its `.shape`"),
         ({"trips": {"*": 3}}, "there is no loop"),
         ({"trips": 3}, "trips must be a dict"),
         ({"workers": 0}, "workers must be"),
@@ -115,6 +117,12 @@ def test_costs_and_memory_follow_symbolic_shapes():
 def test_mistakes_are_named(options, message):
     with pytest.raises(mlrt.InputError, match=message):
         mlrt.cost(mlrt.trace(lambda x: np.tanh(x), MATRIX), **options)
+
+
+def test_a_timeout_that_would_be_overrun_is_pointed_out():
+    compiled = mlrt.trace(lambda x: np.tanh(x), MATRIX).with_options(timeout=0.01)
+    notes = [cost_summary(compiled, times={"*": time})["note"] for time in ("9e-3s", "11ms")]
+    assert ["would overrun its timeout of 10.0 ms" in note for note in notes] == [False, True]
 
 
 def test_shapes_that_a_kernel_would_refuse_are_refused():

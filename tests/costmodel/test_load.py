@@ -1,8 +1,10 @@
 """`mlrt.cost(rate=...)`, mostly on an ideal machine, where queueing theory gives the answers."""
 
+import functools
 import json
 import math
 
+import attrs
 import numpy as np
 import pytest
 from pytest import approx
@@ -11,14 +13,16 @@ import mlrt
 from mlrt import TensorSpec
 from mlrt.api.program import entries_of
 from mlrt.batching import policy
-from mlrt.costmodel import cost_query, load
+from mlrt.costmodel import calibration_file, cost_query, load
+from mlrt.costmodel.calibration_file import Calibration
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.prediction import Caller, Predictor
 from mlrt.costmodel.replay import Replay
+from mlrt_scheduler import cpu_limits
 from tests import random_programs
 from tests.helpers import floats
 from tests.helpers import program as parse
-from tests.profiler.programs import FORK, MS, register
+from tests.profiler.programs import FORK, MS, ideal_machine, register
 
 ROWS = TensorSpec(("rows", 4), "float32")
 ONE_ROW = {"shapes": {"rows": 1}}
@@ -137,7 +141,7 @@ def test_a_replayed_call_takes_as_long_as_a_simulated_one(ideal, seed):
     question = cost_query.Question({}, inputs, 3, {"*": "1ms"}, {}, None)
     subject, machine = cost_query.subject_of(entries_of(compiled), question), Machine.current()
     predictor = Predictor(subject.model, machine, subject.scenario, 3, Caller(blocks=False))
-    replay, times = Replay(load.record(subject, machine, 3, None), 3), []
+    replay, times = Replay(load.record(subject, machine, 3, None), 3, 4), []
     replay.call(times.append)
     replay.finish()
     assert times == [approx(predictor.predict(subject.inputs).ns, rel=0.15)]
@@ -195,6 +199,72 @@ def test_shared_passes_read_the_weights_once(cache, encoder, monkeypatch):
     )
     monkeypatch.setattr(policy, "_FULL_ROWS", 2)  # The simulation follows the real queues' policy.
     assert under_load(encoder.batched(), 100, shapes=shapes).max_rate <= summary["max_rate"]
+
+
+def test_a_what_if_changes_shared_passes_too(cache, encoder):
+    usual, slower = (
+        under_load(encoder.batched(), 1e4, shapes={"rows": 1, "length": 16}, times={"*": factor})
+        for factor in ("1x", "3x")
+    )
+    assert usual.max_rate / slower.max_rate == approx(3, rel=0.15)
+
+
+def test_calls_need_no_worker_to_join_a_shared_pass(cache, encoder):
+    question = cost_query.Question({"rows": 1, "length": 2}, {}, 1, {}, {}, None)
+    subject = cost_query.subject_of(entries_of(encoder.batched()), question)
+    replay = Replay(load.record(subject, Machine.current(), 1, None), workers=1, cores=2)
+    for _ in range(3):
+        replay.call(lambda ns: None)
+    replay.finish()
+    assert [queue.sizes for queue in replay.queues.values()] == [[3]]
+
+
+@pytest.fixture
+def calibrate(cache, monkeypatch):
+    """Return a function that calibrates an ideal machine of so many cores, but for some rates."""
+
+    def save(cores, rates):
+        monkeypatch.setattr(cpu_limits, "usable_cpus", lambda: cores)
+        built_in = Calibration.load(calibration_file.BUILT_IN).rates
+        free = {name: 0 for name in built_in if name.startswith(("loop.", "python.", "idle."))}
+        attrs.evolve(ideal_machine(), rates=built_in | free | rates).save(cache)
+
+    return save
+
+
+@pytest.mark.parametrize(("cores", "period_ms"), [(3, 5), (2, 6), (1, 6)])
+def test_an_event_loop_without_a_core_takes_its_time_from_the_workers(calibrate, cores, period_ms):
+    calibrate(cores, {"loop.scheduled": 2 * MS})
+    summary = under_load(slow(), 130, workers=2).to_dict()
+    assert summary["max_rate"] == approx(1000 / period_ms, rel=0.03)
+    assert summary["cores"] == max(2, cores)
+    assert summary["with_workers_needed"]["cores"] == summary["workers_needed"] == 3
+
+
+def test_only_threads_that_have_slept_are_slow_to_wake(calibrate):
+    calibrate(2, {"loop.scheduled_from_idle": 2 * MS})
+    estimate = under_load(slow(), 0.01)
+    assert (estimate.p50_s, estimate.max_rate) == approx((0.012, 100), rel=0.01)
+
+
+def test_a_workers_python_between_jobs_lowers_the_highest_rate(calibrate):
+    calibrate(2, {"loop.scheduled": 2 * MS, "loop.job": MS})
+    estimate = under_load(slow(), 0.01)
+    assert (estimate.p50_s, estimate.max_rate) == approx((0.012, 1000 / 11), rel=0.01)
+
+
+def test_weights_leave_the_cache_in_a_pause(calibrate):
+    weights = [floats(512, 512, seed=seed) for seed in range(3)]
+    program = mlrt.trace(lambda x: functools.reduce(np.matmul, weights, x), floats(1, 512))
+    estimates = []
+    for bytes_per_ns in (0, 10):
+        calibrate(2, {"idle.bytes": bytes_per_ns})
+        estimates.append(mlrt.cost(program, workers=1, rate=1))
+    private, shared = estimates
+    assert private.p50_s == approx(private.predicted_s, rel=0.01)
+    assert shared.p50_s > 1.5 * private.p50_s and shared.max_rate == approx(
+        private.max_rate, rel=0.1
+    )
 
 
 def test_idle_workers_help_a_call(cache, encoder):

@@ -1,11 +1,17 @@
 """What the price of native code follows: masks, appends, the weights' width and their cache."""
 
+import functools
+
 import numpy as np
 import pytest
 from pytest import approx
 
 import mlrt
 from mlrt import TensorSpec
+from mlrt.api.program import first_entry
+from mlrt.costmodel.abstract_values import AbstractValue
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.step_features import PlanModel
 from tests.helpers import floats
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -105,3 +111,22 @@ def test_weights_that_stay_in_cache_are_cheaper():
         return work(mlrt.trace(step, floats(1, 256)))["work_s"]
 
     assert chain(small[:1] * 64) < 0.6 * chain(small)
+
+
+def test_threads_that_take_different_rows_each_read_the_weights():
+    weights, x = floats(2048, 64), floats(96, 2048)
+    entry = first_entry(mlrt.trace(lambda x: np.tanh(x @ weights), x))
+    model, attempt = PlanModel(entry.plan, entry.name), entry.plan.functions[entry.name].whole
+    plans = (model.model_region(attempt, [AbstractValue.of(x)], workers) for workers in (1, 2))
+    assert [plan.features.phases[0][0].weight_readers for plan in plans] == [1, 2]
+
+
+def test_a_profiles_prediction_counts_the_clock_that_times_each_command():
+    weights = [floats(16, 16, seed=seed) for seed in range(40)]
+    program = mlrt.trace(lambda x: functools.reduce(np.matmul, weights, x), floats(1, 16))
+    program(floats(1, 16))
+    with mlrt.profile() as profile:
+        program(floats(1, 16))
+    profiled_s = sum(kernel["predicted_s"] for kernel in profile.to_dict()["kernels"])
+    clock_s = Machine.current().rates["profile.clock"] / 1e9
+    assert profiled_s - work(program)["work_s"] == approx(40 * 3 * clock_s, rel=0.05)

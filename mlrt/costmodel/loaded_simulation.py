@@ -1,0 +1,83 @@
+"""Adds to the simulator what an event loop and its workers cost one another when they serve calls.
+
+Calls that follow one another on a thread keep their cores awake and Python's code in cache. Under
+random traffic they do not, and the event loop needs a core too.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from mlrt.costmodel.machine import Machine
+from mlrt.costmodel.simulator import OWNER, Busy, Simulation, Stream, Thread
+
+_DEEP_SLEEP_NS = 200_000  # For about so long, an idle core polls or sleeps only lightly.
+_MAX_WORKERS_PART = 3 / 4  # Of a call's Python. The calibration measures the two in different ways.
+
+
+class LoopCosts(NamedTuple):
+    """The nanoseconds that a call from an event loop adds to one of `run_sync`."""
+
+    call: float  # On the loop. About as much is before the call's work as after.
+    batch: float  # The same for a batch, which is a call of its own.
+    job: float  # On a worker, between two jobs.
+    wake: float  # To wake a thread whose core has gone to sleep, over the usual time.
+    from_idle: float  # For an inline call, if the loop has slept.
+
+    @staticmethod
+    def of(machine: Machine, is_inline: bool, coldness: float) -> LoopCosts:
+        """Return the costs of calls that take `coldness` of the caches, from 0 to 1."""
+        rates, cold = machine.rates, machine.cold_factor(coldness)
+        scheduled = cold * rates["loop.scheduled"]
+        job = (1 - coldness) * rates["loop.job"] + coldness * rates["loop.cold_job"]
+        job = min(job, scheduled * _MAX_WORKERS_PART)
+        return LoopCosts(
+            call=cold * rates["loop.inline"] if is_inline else scheduled - job,
+            batch=scheduled - job + machine.overheads.call,
+            job=job,
+            wake=cold * rates["loop.scheduled_from_idle"] / 2,  # A worker's, and then the loop's.
+            from_idle=cold * rates["loop.inline_from_idle"] if is_inline else 0,
+        )
+
+
+class LoadedSimulation(Simulation):
+    """Simulates `workers` workers and an event loop, on `cores` cores. It keeps no log."""
+
+    def __init__(self, machine: Machine, costs: LoopCosts, workers: int, cores: int) -> None:
+        super().__init__(machine.overheads, workers, computes=False)
+        self.events = deque(maxlen=0)
+        self._costs, self._has_spare_core = costs, cores > workers
+        self._last_active: defaultdict[int, float] = defaultdict(float)  # By thread.
+        self._last_computed = 0.0
+        self._preempted_ns = 0.0  # Taken from the workers, and not yet added to a kernel's time.
+
+    @property
+    def idle_ns(self) -> float:
+        """How long ago any kernel last computed."""
+        return 0 if self._slots.holders else self.now - self._last_computed
+
+    def _wake_ns(self, thread: int) -> float:
+        has_slept = self.now - self._last_active[thread] > _DEEP_SLEEP_NS
+        return self.overheads.wake + has_slept * self._costs.wake
+
+    def _trade_jobs(self, thread: int, job: Stream) -> Thread:
+        yield from super()._trade_jobs(thread, job)
+        yield from self._spend(Busy(self._costs.job), 1, thread, holds_slot=True)
+
+    def _spend(self, busy: Busy, scale: float, thread: int, holds_slot: bool) -> Thread:
+        if thread == OWNER and not self._has_spare_core and self._are_all_workers_busy():
+            self._preempted_ns += busy.ns * scale
+        yield from super()._spend(busy, scale, thread, holds_slot)
+        if busy.compute_ns:
+            if thread != OWNER and (lost_ns := self._preempted_ns):
+                self._preempted_ns, self.worker_ns = 0, self.worker_ns + lost_ns
+                yield lost_ns
+            self._last_computed = self.now
+        self._last_active[thread] = self.now
+
+    def _are_all_workers_busy(self) -> bool:
+        """Whether each has a job or helps with one. A kernel waits for its slowest helper."""
+        kernels = (kernel for kernel, _ in self._kernels.values())
+        helpers = sum(kernel.threads - 1 for kernel in kernels if kernel.serial < 1)
+        return round(len(self._slots.holders) + helpers) >= self.workers
