@@ -65,7 +65,10 @@ def test_every_version_still_loads_whole(version):
     path = GOLDEN.with_name(f"golden_calibration_v{version}.json")
     loaded, saved = Calibration.load(path), json.loads(path.read_text())
     assert saved["version"] == version
-    assert json.loads(json.dumps(attrs.asdict(loaded))) == {"rates": {}, "spread": []} | saved["record"]
+    assert (
+        json.loads(json.dumps(attrs.asdict(loaded)))
+        == {"rates": {}, "spread": []} | saved["record"]
+    )
     sample = loaded.samples[0]
     price = Machine(loaded).price(sample.load)
     assert price.warm_ns + price.compute_ns == approx(sample.ns, rel=0.2)
