@@ -73,7 +73,7 @@ $(LOWEST)/installed: pyproject.toml
 
 $(TORCH)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(TORCH)
-	$(TORCH)/bin/pip install --quiet --editable '.[test,torch]' transformers
+	$(TORCH)/bin/pip install --quiet --editable '.[$(TEST),torch]' transformers
 	touch $@
 
 $(ARM)/installed: pyproject.toml .ci/arm_python
