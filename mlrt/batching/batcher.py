@@ -76,6 +76,8 @@ class Batcher:
             if on_device
             else _choose_methods(module, op_attributes, location, ops)
         )
+        # XLA compiles for each size of batch. Spare rows are safe where nothing can see them.
+        self._rounds_rows = on_device and not any(map(_may_see_spare_rows, ops))
         self._on_devices: Batcher | None = None
         self.location, self.parameter_count = location, len(module.functions[name].params)
         self.max_rows: int = op_attributes["max_batch_size"]
@@ -111,6 +113,12 @@ class Batcher:
             self._on_devices = Batcher(module, op_attributes, self.location, on_device=True)
         return self._on_devices
 
+    def spare_rows(self, rows: int) -> int:
+        """Return how many rows to add to a batch, so that batches come in few sizes."""
+        if not self._rounds_rows or rows >= self.max_rows:
+            return 0
+        return min(1 << (rows - 1).bit_length(), self.max_rows) - rows
+
     def run_batch(
         self, call: CallContext, callee: Callable[..., Frame], requests: Sequence[Request]
     ) -> Frame:
@@ -124,9 +132,10 @@ class Batcher:
         assert layout is not None
         request_bytes = sum(getattr(operand, "nbytes", 0) for operand in requests[0].operands)
         yield request_bytes * len(requests) // _COPIED_BYTES_PER_NS
-        results = (yield callee(call, 0, *layout.join(requests))) or ()
+        spare_rows = self.spare_rows(sum(request.rows for request in requests))
+        results = (yield callee(call, 0, *layout.join(requests, spare_rows))) or ()
         yield sum(value.nbytes for value in results) // _COPIED_BYTES_PER_NS
-        answers = layout.split(results, requests)
+        answers = layout.split(results, requests, spare_rows)
         del results
         for index in checker.to_check(requests) if layout.pad else ():
             request, ports = requests[index], layout.signature.results
@@ -210,6 +219,11 @@ def _device_layout(module: Module, op_attributes: Attributes, location: Location
     except ProgramError as refusal:
         advice = "On a device, calls merge only by joining their rows, so leave out the batching."
         raise ProgramError(f"{refusal}\n{advice}") from None
+
+
+def _may_see_spare_rows(op: Op) -> bool:
+    is_user_kernel = isinstance(op.definition, Kernel) and not op.definition.builtin
+    return is_user_kernel or op.definition in control.WRITES or _waits_outside(op)
 
 
 def _waits_outside(op: Op) -> bool:

@@ -116,8 +116,8 @@ class Layout:
         lengths = tuple([sizes[name] for name in self.pad])
         return Request(operands, row_counts.pop(), lengths, sizes, tuple(merge_key))
 
-    def join(self, requests: Sequence[Request]) -> list[Any]:
-        """Return the callee's operands for a batch.
+    def join(self, requests: Sequence[Request], spare_rows: int = 0) -> list[Any]:
+        """Return the callee's operands for a batch, ending in `spare_rows` copies of its first row.
 
         No operand is borrowed from just one request, because that request may be cancelled.
         """
@@ -126,6 +126,8 @@ class Layout:
         joined = []
         for index, axis in enumerate(self._operand_axes):
             parts = [request.operands[index] for request in requests]
+            if spare_rows and axis != SHARED:
+                parts.append(parts[0].take([0] * spare_rows, axis))
             if axis == SHARED:
                 joined.append(copy_value(parts[0]) if _is_compared(parts[0]) else parts[0])
             elif index in fills:
@@ -138,9 +140,11 @@ class Layout:
         """Return the callee's operands for `request` alone."""
         return request.operands[: len(self._operand_axes)]
 
-    def split(self, results: Sequence[Any], requests: Sequence[Request]) -> list[list[Any]]:
+    def split(
+        self, results: Sequence[Any], requests: Sequence[Request], spare_rows: int = 0
+    ) -> list[list[Any]]:
         """Return each request's results, as copies that neither expose nor keep alive another's."""
-        total_rows = sum(request.rows for request in requests)
+        total_rows = sum(request.rows for request in requests) + spare_rows
         ports = self.signature.results
         for value, axis, port in zip(results, self._result_axes, ports, strict=True):
             if axis != SHARED and value.shape[axis : axis + 1] != (total_rows,):

@@ -38,6 +38,8 @@ def batch_function(
     """
     request = batcher.layout.request(operands) if batcher.layout else None
     frame = functools.partial(callee, call, depth, *operands[: batcher.parameter_count])
+    if request is not None and batcher.spare_rows(request.rows):
+        frame = functools.partial(_run_as_batch, call, batcher, callee, request)
     with batcher.lock:
         batcher.requests += 1
     # A kernel that calls a program holds a worker slot, which a batch might have to wait for.
@@ -54,6 +56,13 @@ def batch_function(
         return (yield frame())
 
     return (yield from take_turn(_RequestQueue, batcher, callee, Member(call, request), run_alone))
+
+
+def _run_as_batch(
+    call: CallContext, batcher: Batcher, callee: Callable[..., Frame], request: Request
+) -> Frame:
+    (results,) = yield batcher.run_batch(call, callee, [request])
+    return results
 
 
 class _RequestQueue(BatchQueue[Request]):

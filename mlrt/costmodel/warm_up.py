@@ -260,7 +260,10 @@ class _Compiler(ControlInterpreter):
             axes = control.batch_axes(callee, attributes)
             most = attributes["max_batch_size"]
             sizes = shape_families.one_size_of_each_bucket(most)
-            for rows in range(1, most + 1) if self.entry.is_placed else sizes:
+            if self.entry.is_placed:
+                spare_rows = self._batcher(op).spare_rows
+                sizes = [rows for rows in range(1, most + 1) if not spare_rows(rows)]
+            for rows in sizes:
                 batch = [with_size(*pair, rows) for pair in zip(operands, axes, strict=False)]
                 calls.append((callee.name, batch))
         for name, arguments in calls:

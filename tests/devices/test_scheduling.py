@@ -187,6 +187,29 @@ async def test_batched_calls_join_their_rows(traffic):
         assert not traffic.compiled
 
 
+async def test_batches_come_in_few_sizes(traffic):
+    ids = mlrt.TensorSpec(("n", "length"), "int64")
+    source = mlrt.trace(lambda ids: np.asarray(W, like=ids)[ids].sum(2), ids)
+    placed = source.batched(6, pad={"length": 0}).with_options(device=DEVICE)
+    placed.warm_up(shapes=[{"n": 1, "length": 2}])
+    assert len(traffic.compiled) == 4  # For 1, 2, 4 and 6 rows.
+    for counts in ([3], [5], [2, 1], [1, 1, 3]):
+        requests = [np.arange(count * 2).reshape(-1, 2) + at for at, count in enumerate(counts)]
+        for ids, outputs in zip(requests, await gather(placed, requests), strict=True):
+            assert_close(outputs["output_0"], W[ids].sum(2))
+    assert len(traffic.compiled) == 4 and not placed.batch_statistics().failed_batches
+    with pytest.raises(mlrt.KernelError, match="index 99"):
+        await placed.run([[0, 1], [2, 3], [4, 99]])
+
+
+async def test_a_kernel_in_a_batch_sees_only_real_rows():
+    seen = []
+    record = mlrt.kernel("app.record", results=[ROWS])(lambda x: seen.append(len(x)) or x)
+    source = mlrt.trace(lambda x: record(layer(x)), ROWS).batched(8, assume_independent=True)
+    await gather(source.with_options(device=DEVICE), list(X[:3, None]))
+    assert sum(seen) == 3
+
+
 def test_calls_whose_rows_cannot_join_are_refused():
     weights = np.tile(W, (64, 64))
     mixing = mlrt.trace(lambda x: (x - x.mean(0)) @ weights, mlrt.TensorSpec(("n", 1024), "f4"))
