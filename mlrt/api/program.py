@@ -505,6 +505,9 @@ def prepare_question(
     """Convert the arguments of `cost` or `explain` to the cost model's entries and `Question`."""
     from mlrt.costmodel.cost_query import Question
 
+    for name, value in (("shapes", shapes), ("inputs", inputs)):
+        if not isinstance(value, Mapping):
+            raise InputError(f"{name} must be a dict, by input name, not {type(value).__name__}")
     resolution = resolve(runnable, shapes, inputs)
     if workers is None and (runner := chosen_engine(runnable)):
         workers = runner.pool.size
