@@ -29,6 +29,7 @@ MIN_TASK_NS = 2_500  # The shortest.
 _TASKS_PER_WORKER = 4  # So that a slow worker delays the rest little.
 _CONFLICT_STRIDE = 1024  # Rows that are a multiple of this apart compete for the same cache sets.
 _MIN_ROW_MULTIPLES = 4  # With fewer register tiles than this, a matrix has too few rows to split.
+_FEW_ROWS = 40  # With more, a product's arithmetic hides the reading of its weights.
 _STREAMING_TILE_BYTES = 8 * L1_BYTES  # For a tile that need not stay in cache.
 FLOAT_BYTES = 4
 _NO_TILES = Tiles(0, 0, 1, 1, 1, 1, 1, 1)
@@ -87,6 +88,8 @@ def choose_tiles(
         height, width = _split(
             nest, _Block(period, columns), tile, ceil_div(tasks, periods), by_columns
         )
+        if reused_bytes > L1_BYTES and _columns_suffice(period, columns, width, nest.workers):
+            height = tile.rows
     # An elementwise row's last vector overlaps the one before, so no tile may be narrower.
     while width < columns and 0 < columns % width < ROW_LANES:
         width = min(columns, width + nest.column_multiple)
@@ -115,6 +118,15 @@ def _split(
     if row_tiles < (parts := ceil_div(count, ceil_div(matrix.columns, width))):
         height = _balanced_size(matrix.rows, ceil_div(matrix.rows, parts), nest.row_multiple)
     return height, width
+
+
+def _columns_suffice(rows: int, columns: int, width: int, workers: int) -> bool:
+    """Whether a product with large weights is better left with too few tasks than split by rows.
+
+    Threads that take different rows each read all the weights, which bound the time of few rows.
+    """
+    column_tiles = ceil_div(columns, width)
+    return rows <= _FEW_ROWS and (column_tiles > 2 * workers or not column_tiles % workers)
 
 
 def wanted_tasks(ns: float, task_ns: int, workers: int) -> int:
