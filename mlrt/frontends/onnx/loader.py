@@ -72,7 +72,7 @@ def _parse(file: BinaryIO, location: Location) -> onnx.ModelProto:
         raise location.error(f"not an ONNX model: it is {kind}")
     try:
         return lazy_parser.parse(file)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):  # The second is from protobuf in pure Python.
         raise location.error("not an ONNX model, or a truncated one: it does not parse") from None
 
 

@@ -51,7 +51,7 @@ def _features(records: Array, keys: Sequence[str]) -> Array:
     for number, record in enumerate(all_to_bytes(records.ravel().tolist())):
         try:
             features = {x.key: x.feature for x in parse(record).features.entries}
-        except DecodeError:
+        except (DecodeError, UnicodeDecodeError):
             raise RuleError(f"record {number} is not a serialized tf.train.Example") from None
         found += map(features.get, wanted, itertools.repeat(b""))
     return np.array(all_from_bytes(found), dtypes.STRING).reshape(*records.shape, len(keys))
@@ -82,7 +82,7 @@ def _values(features: Array, key: str, kind: str, part: str) -> Array:
         if part == "counts":
             counts = [len(getattr(parse(x), kind).values) if x else -1 for x in all_to_bytes(texts)]
             return np.array(counts, dtypes.I64).reshape(features.shape)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         raise RuleError(f"the feature {key!r} is damaged") from None
     values = getattr(merged, kind).values[:]
     return np.array(all_from_bytes(values) if kind == "bytes" else values, KINDS[kind][2])
