@@ -32,6 +32,7 @@ from mlrt.api.specs import TensorSpec, parse_input_shapes, spec_of_type
 from mlrt.api.variables import Variable, variable_of
 from mlrt.codegen.linker import LinkedModule
 from mlrt.errors import InputError, ProgramError, escape_controls
+from mlrt.frontends.file_kinds import as_path
 from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.ir import dim_labels
@@ -408,6 +409,7 @@ def load(
     Raises:
         ProgramError: The file cannot be read, or its model does not fit `shapes`.
         InputError: An option is malformed, or names something that the model lacks.
+        TypeError: `path` is not a path. `mlrt.backend.prepare` takes an ONNX model in memory.
 
     Example:
         >>> mlrt.trace(lambda x: {"y": -x}, np.int64(0)).save("negate.mlrt")
@@ -420,7 +422,7 @@ def load(
         mmap,
         outputs=OutputSelection.parse(outputs),
     )
-    module = compile_file(Path(path), options)
+    module = compile_file(as_path(path), options)
     with collector_paused:
         program = Program(module)
     if sum(len(function.ops) for function in module.functions.values()) >= _TRIM_OPS:
