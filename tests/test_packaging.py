@@ -35,9 +35,9 @@ def test_a_missing_extra_is_an_import_error_that_names_its_packages():
 
 
 def test_nothing_says_to_install_mlrt_by_its_name():
-    patterns = ("README.md", "docs/*.md", "examples/*.py", "mlrt/**/*.py")
+    patterns = ("README.md", "docs/*.md", "examples/*.*", "mlrt/**/*.py")
     files = [path for pattern in patterns for path in ROOT.glob(pattern)]
-    by_name = re.compile(r"install\W+mlrt(?! with)|mlrt\[")
+    by_name = re.compile(r"(install\W+mlrt\b|mlrt(?=\[))(?! with|(\[[^]]*\])? @ git\+)")
     assert [path.name for path in files if by_name.search(path.read_text("utf-8"))] == []
 
 
