@@ -8,6 +8,7 @@ timeouts strike at different points and sleeping takes no real time.
 from __future__ import annotations
 
 import contextlib
+import operator
 import random
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TypeVar
@@ -16,6 +17,7 @@ import trio
 import trio.testing
 
 from mlrt.api.runtime import Runtime, open_runtime_on
+from mlrt.errors import InputError
 from mlrt.runtime import engine
 
 __all__ = ["explore", "replay"]
@@ -28,7 +30,8 @@ _MAX_STEP_S = 1e-5  # The most that the clock moves in one step.
 def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
     """Run an async test under trio, in the order that `seed` determines.
 
-    Blocking and asyncio kernels run on real threads, which no seed controls.
+    Call it from plain code, since it starts trio itself. The test uses trio's nurseries and
+    sleeps, not asyncio's. Blocking and asyncio kernels run on real threads, which no seed controls.
 
     Args:
         test: An async function of a runtime. While it runs, that runtime is also the default one.
@@ -45,6 +48,7 @@ def replay(test: Callable[[Runtime], Awaitable[Result]], seed: int) -> Result:
         >>> mlrt.testing.replay(test, seed=7)
         42
     """
+    seed = operator.index(seed)  # `random` refuses NumPy's integers.
     rng = random.Random(seed)
     clock = trio.testing.MockClock(autojump_threshold=0)
 
@@ -69,13 +73,14 @@ def explore(
     """Run an async test once for each of many seeds, with `replay`.
 
     Args:
-        test: An async function of a runtime.
+        test: An async function of a runtime. It runs under trio.
         seeds: The seeds to use, or how many to use, counting from 0.
 
     Returns:
         What `test` returned for each seed.
 
     Raises:
+        InputError: There are no seeds.
         BaseException: The first exception of the test, with a note that names its seed.
 
     Example:
@@ -87,12 +92,14 @@ def explore(
         [42, 42, 42]
     """
     results = []
-    for seed in range(seeds) if isinstance(seeds, int) else seeds:
+    for seed in seeds if isinstance(seeds, Iterable) else range(seeds):
         try:
             results.append(replay(test, seed))
         except BaseException as error:
             error.add_note(f"To see it again: mlrt.testing.replay(test, seed={seed})")
             raise
+    if not results:
+        raise InputError("there are no seeds, so the test would pass without running")
     return results
 
 
