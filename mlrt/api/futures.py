@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 from collections.abc import Generator
 from typing import Any
 
-from mlrt.errors import BrokenPromiseError, DeadlineError, Error
+from mlrt.errors import BrokenPromiseError, DeadlineError, Error, InputError
 from mlrt.execution.context import FREE_THREADED
-from mlrt.runtime.host_futures import HostFuture, take_error
+from mlrt.runtime.host_futures import HostFuture, refuse_if_stuck, take_error
 from mlrt.values.active_trace import refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
 from mlrt_scheduler.futures import Signal
 from mlrt_scheduler.hosts import on_thread
+
+
+def check_wait(timeout: object) -> None:
+    """Raise `InputError` unless `timeout` can limit a wait. A negative one has run out already."""
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
+        raise InputError(f"timeout must be a number of seconds, not {timeout!r}")
 
 
 class Future(HostFuture):
@@ -47,8 +55,13 @@ class Future(HostFuture):
 
         Raises:
             DeadlineError: The timeout ran out. The future can still be waited for.
+            Error: With no timeout, the wait would block the event loop that runs its call.
             Exception: The error with which the future failed.
         """
+        check_wait(timeout)
+        while timeout is None and self._owner and not self._signal.done:
+            refuse_if_stuck(self, "`await future`")
+            on_thread.wait(self._signal, interrupts.MAX_SLEEP_S)
         if not self._signal.done:
             on_thread.wait(self._signal, timeout)
             if not self._signal.done:

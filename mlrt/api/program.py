@@ -39,6 +39,7 @@ from mlrt.ir import dim_labels
 from mlrt.ir.effects import EffectAnalysis
 from mlrt.ir.graph import ENTRY, Module
 from mlrt.loading import LoadOptions, compile_file, compile_text, save_module
+from mlrt.option_checks import check_flag
 from mlrt.passes.tie_dims import with_tied_signature
 from mlrt.plan.planner import plan_module
 from mlrt.runtime import engine, variants
@@ -73,6 +74,8 @@ class Program(Runnable):
     """
 
     def __init__(self, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError("get a Program from mlrt.load(path), mlrt.parse or mlrt.trace")
         linked = LinkedModule(plan_module(module, module.exports))
         effects = EffectAnalysis(module).functions
         self._module = module
@@ -245,7 +248,10 @@ class Program(Runnable):
         return with_options_of(program_entered_at(module, names), self).with_options()
 
     def batch_statistics(self) -> BatchStatistics:
-        """Return how many requests have been batched so far, and in how many batches."""
+        """Return how many requests have been batched so far, and in how many batches.
+
+        `batched` has an example. For a program that batches nothing, the counts are zero.
+        """
         from mlrt.batching import statistics_rollup
 
         return statistics_rollup.module_statistics(
@@ -293,7 +299,8 @@ class Program(Runnable):
         """Plan, compile and pack now, so that later calls of up to these shapes do not have to.
 
         No kernel runs and no variable changes. One plan serves sizes up to 16, the next up to 128,
-        the next up to 1,024, and so on. The plans for all smaller sizes are made too.
+        the next up to 1,024, and so on. The plans for all smaller sizes are made too. On a device,
+        XLA compiles for just the shapes that are given.
 
         Args:
             shapes: A mapping for each call to prepare for, as `explain` takes: from the name of an
@@ -416,10 +423,14 @@ def load(
         >>> mlrt.load("negate.mlrt").run_sync(2)
         {'y': array(-2)}
     """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"load takes a path, not {type(path).__name__}: write the model to a file first"
+        )
     options = LoadOptions(
         TrainableWeights(trainable),
         parse_input_shapes({} if shapes is None else shapes),
-        mmap,
+        check_flag("mmap", mmap),
         outputs=OutputSelection.parse(outputs),
     )
     module = compile_file(as_path(path), options)

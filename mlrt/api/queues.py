@@ -11,6 +11,7 @@ from collections.abc import Generator
 from time import monotonic
 from typing import Any
 
+from mlrt.api.futures import check_wait
 from mlrt.errors import DeadlineError, InputError, QueueClosedError
 from mlrt.values import conversion, ownership
 from mlrt.values.active_trace import refuse_in_trace
@@ -89,6 +90,8 @@ class Queue:
 
         Raises:
             DeadlineError: The timeout ran out, and nothing was added.
+            InputError: `item` is not a tensor.
+            QueueClosedError: The queue is closed, or closes during the wait.
         """
         _drive_sync(self._put(item), timeout)
 
@@ -98,8 +101,12 @@ class Queue:
         Args:
             timeout: The most seconds to wait. By default there is no limit.
 
+        Returns:
+            An array, or a list of them if a program put a list.
+
         Raises:
             DeadlineError: The timeout ran out, and nothing was taken.
+            QueueClosedError: The queue is closed and empty.
         """
         return _drive_sync(self._get(), timeout)
 
@@ -147,6 +154,7 @@ async def _drive(steps: Steps) -> Any:
 @interrupts.protect
 def _drive_sync(steps: Steps, timeout: float | None) -> Any:
     """Run `steps` on this thread, blocking on each signal, and return its result."""
+    check_wait(timeout)
     deadline = None if timeout is None else monotonic() + timeout
     with contextlib.closing(steps):
         try:

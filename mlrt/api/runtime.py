@@ -14,6 +14,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
+from mlrt.api.blocks import AsyncBlock, Block
 from mlrt.api.devices import Device, device_name
 from mlrt.api.futures import Future
 from mlrt.api.items import AsyncItems, Items, open_items, open_items_sync
@@ -24,6 +25,7 @@ from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime.emitting_call import EmittingCall
 from mlrt.runtime.engine import Engine, default_engine, substitute
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.host_futures import Owner
 from mlrt.runtime.variants import Variant, numerics_error
 from mlrt.values.active_trace import RECORDER, refuse_in_trace
 from mlrt_scheduler import hosts, interrupts
@@ -158,7 +160,8 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             [3 4]
         """
         engine = self._engine or substitute.get() or default_engine()
-        return open_items(*self._prepare_stream(engine, inputs, named))
+        manager = open_items(*self._prepare_stream(engine, inputs, named))
+        return AsyncBlock(manager, "`async with program.stream(...) as items:`, or use stream_sync")
 
     def stream_sync(
         self, /, *inputs: Any, **named: Any
@@ -177,9 +180,9 @@ class Runnable:  # Not an `abc.ABC`, which would slow down the `isinstance` of e
             ...     next(items)
             array([1, 2])
         """
-        return open_items_sync(
-            *self._prepare_stream(self._engine or default_engine(), inputs, named)
-        )
+        engine = self._engine or default_engine()
+        manager = open_items_sync(*self._prepare_stream(engine, inputs, named))
+        return Block(manager, "`with program.stream_sync(...) as items:`, or use stream")
 
     def _prepare_stream(
         self, engine: Engine, inputs: Sequence[Any], named: Mapping[str, Any]
@@ -334,8 +337,9 @@ class Runtime:
                     engine.dismiss(call)
 
         self._nursery.start_soon(functools.partial(self._host.protect, run_as_owner))
+        owner = Owner(self._thread, call.activity)
         return {
-            name: Future(signal, self._mark_seen)
+            name: Future(signal, self._mark_seen, owner)
             for name, signal in zip(entry.outputs, signals, strict=True)
         }
 
@@ -422,7 +426,8 @@ def open_runtime(
         >>> asyncio.run(main())
         2
     """
-    return open_runtime_on(Engine(workers, max_in_flight, max_queued, feedback, shed))
+    engine = Engine(workers, max_in_flight, max_queued, feedback, shed)
+    return AsyncBlock(open_runtime_on(engine), "`async with mlrt.open_runtime() as runtime:`")
 
 
 @contextlib.asynccontextmanager
@@ -448,10 +453,6 @@ def not_runnable_error(argument: object) -> InputError:
         "the first argument must be an mlrt.Program, or a function decorated with @mlrt.function, "
         f"not {type(argument).__name__}"
     )
-
-
-def engine_of(runtime: Runtime) -> Engine:
-    return runtime._engine
 
 
 def chosen_engine(runnable: Runnable) -> Engine | None:

@@ -33,6 +33,13 @@ def _is_scalar(type: Type) -> bool:
     return isinstance(content, TensorType) and not content.shape
 
 
+def _is_like_session_run(args: Sequence[Any]) -> bool:
+    """Whether the arguments are None or the names of outputs, and then a mapping."""
+    if len(args) != 2 or not isinstance(args[1], Mapping):
+        return False
+    return args[0] is None or (type(args[0]) is list and all(type(x) is str for x in args[0]))
+
+
 class Checked(list[Any]):
     """Inputs, in order, that are already known to be values of the declared types."""
 
@@ -90,8 +97,11 @@ class InputBinder:
             return args, False
         try:
             return self._bind(args, kwargs)
-        except InputError:
+        except InputError as error:
             if (flat := self.flatten_nested(args, kwargs)) is None:
+                if _is_like_session_run(args):
+                    advice = "give the dict of inputs alone, and pick the outputs from the result"
+                    raise InputError(f"{error}. Unlike in onnxruntime, {advice}") from None
                 raise
         return self._bind(flat, {})
 

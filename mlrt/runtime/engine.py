@@ -25,6 +25,7 @@ from mlrt.option_checks import check_count, check_flag
 from mlrt.runtime import untraced_deadline
 from mlrt.runtime.call_log import CallLog, profilers
 from mlrt.runtime.entry import Entry
+from mlrt.runtime.host_futures import HostFuture, refuse_if_stuck
 from mlrt.runtime.inline_call import deadline_error
 from mlrt.runtime.streaming_call import StreamingCall
 from mlrt_ops.cpu import llvm
@@ -110,7 +111,7 @@ class Engine:
         if max_queued and max_in_flight is None:
             raise InputError("max_queued needs max_in_flight: without it, no call is ever queued")
         self.feedback: Feedback | None = None
-        if feedback:
+        if check_flag("feedback", feedback):
             from mlrt.runtime import feedback as feedback_module  # Slow to import, and seldom used.
 
             self.feedback = feedback_module.Feedback(lambda: self.choose is not None)
@@ -174,6 +175,10 @@ class Engine:
                 if log is None:
                     return entry.named_outputs(results, arguments)
                 return _inline_outputs(entry, results, arguments, log)
+        if has_futures and timeout is None:
+            for argument in arguments:
+                if isinstance(argument, HostFuture):
+                    refuse_if_stuck(argument, "`await program.run(...)`")
         waits = has_futures or entry.effects.waits
         if waits and background.on_background_loop():
             raise Error(

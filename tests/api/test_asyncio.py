@@ -68,8 +68,12 @@ def test_cancellation_reaches_kernels_before_the_caller_is_back(library, how):
                 log.append("kernel cancelled")
 
         if how == "deadline":
+            task = asyncio.create_task(program(ONE).with_options(timeout=60).run(1))
+            await arrival
+            loop = asyncio.get_running_loop()
+            loop.time = lambda clock=loop.time: clock() + 61
             with pytest.raises(mlrt.DeadlineError):
-                await program(ONE).with_options(timeout=0.5).run(1)
+                await task
         elif how == "cancel":
             task = asyncio.create_task(program(ONE).run(1))
             await arrival
