@@ -21,6 +21,7 @@ from mlrt.api.program import Program, first_entry
 from mlrt.calibration import native_probes, native_times, probes
 from mlrt.calibration.contention import CrowdingTimer, PauseTimer
 from mlrt.calibration.dispatch_times import DispatchTimer
+from mlrt.calibration.event_loop_times import EventLoopTimer
 from mlrt.calibration.native_times import PlanTimer
 from mlrt.calibration.probes import Probe, Sketch
 from mlrt.calibration.scheduler_overheads import SchedulerTimer
@@ -198,6 +199,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
     try:
         progress("dispatch", 0)
         dispatch, scheduler = DispatchTimer(), SchedulerTimer(engines[0])
+        event_loop = EventLoopTimer(engines[0])
         sweeps = [
             (name, _ProbeTimer(probe)) for name, sweep in probes.sweeps().items() for probe in sweep
         ]
@@ -213,6 +215,7 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
             dispatch.measure()
             progress("hand-offs", share_spent())
             scheduler.measure()
+            event_loop.measure()
             for name, timer in sweeps:
                 progress(name, share_spent())
                 for engine in engines:
@@ -235,6 +238,6 @@ def measure(progress: Progress, budget_s: float = BUDGET_S) -> Calibration:
         probes.forget_noise()
     timers = [*examples, *(timer for _, timer in sweeps)]
     samples = [sample for timer in timers for sample in timer.samples()]
-    rates = native.rates() | scheduler.event_loop_rates()
     overheads = scheduler.overheads(native.crowding.slowdown())
+    rates = native.rates() | event_loop.rates(overheads)
     return Calibration(cpu_name(), overheads, dispatch.results(), samples, rates, native.spread())

@@ -7,7 +7,6 @@ is the number of the repeat.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -52,11 +51,6 @@ _LOOP = (
 )
 _TIMED_CALLS = 30  # Of each program in each round.
 _TIMED_ASYNC_CALLS = 3  # Fewer, since the program of async kernels is far slower.
-_IDLE_S = 0.002  # Long enough for a core to go to sleep.
-_SWEEP_BYTES = 32 << 20  # As much as a small model's weights.
-_WARM_SWEEP = 32 << 10, 600  # It stays in cache, and outlasts the event loop's work for a call.
-_QUEUED_JOBS = 8
-_LONG_IDLE_S = 0.01  # A usual gap between the requests to such a model.
 _EVENTS_PER_TRIP = 3  # The events that a profiled trip of `_LOOP` is taken to log.
 
 
@@ -103,26 +97,6 @@ def _median_ns(run: Callable[[], object], count: int) -> float:
     return float(np.median(np.diff(timestamps)))
 
 
-class _Sweep:
-    """A program whose one kernel reads `size` bytes so many `times`, and notes when it did."""
-
-    def __init__(self, size: int, times: int) -> None:
-        ballast = np.broadcast_to(np.ones(size // 8, np.int64), (times, size // 8))
-        self.intervals: list[tuple[int, int]] = []
-
-        def sweep(x: Any) -> Any:
-            start = perf_counter_ns()
-            ballast.max(axis=1)
-            self.intervals.append((start, perf_counter_ns()))
-            return x
-
-        kernel("calibration.sweep", results=[TensorSpec((), np.int64)])(sweep)
-        try:
-            self.entry = first_entry(_parse_program("%v = calibration.sweep(%x) {cost = 1000000}"))
-        finally:
-            del registry.USER_KERNELS["calibration.sweep"]
-
-
 class SchedulerTimer:
     """Collects the times of the test programs over several rounds."""
 
@@ -138,12 +112,6 @@ class SchedulerTimer:
             )
             for name, program in programs.items()
         }
-        self._awaits = {
-            name: functools.partial(engine.run, first_entry(programs[name]), (x,), {}, None)
-            for name in ("inline", "on the caller")
-        }
-        self._sweeps = {"job": _Sweep(*_WARM_SWEEP), "cold_job": _Sweep(_SWEEP_BYTES, 1)}
-        self._await_entry = functools.partial(engine.run, args=(x,), kwargs={}, timeout=None)
         self._times: defaultdict[str, list[float]] = defaultdict(list)
 
     def measure(self) -> None:
@@ -153,52 +121,6 @@ class SchedulerTimer:
             self._times[name].append(_median_ns(run, count))
         with profile():
             self._times["logged"].append(_median_ns(self._runs["loop"], _TIMED_CALLS))
-        trio.run(self._measure_awaits)
-        trio.run(self._measure_sweeps)
-
-    async def _measure_awaits(self) -> None:
-        """Time calls from an event loop: light and heavy ones, from a busy loop and an idle one."""
-        for name, call in self._awaits.items():
-            start = perf_counter_ns()
-            async with trio.open_nursery() as nursery:
-                for _ in range(_TIMED_CALLS):
-                    nursery.start_soon(call)
-            self._times[f"{name}, in a burst"].append((perf_counter_ns() - start) / _TIMED_CALLS)
-            for _ in range(_TIMED_ASYNC_CALLS * 2):
-                await trio.sleep(_IDLE_S)
-                start = perf_counter_ns()
-                await call()
-                self._times[f"{name}, after a pause"].append(perf_counter_ns() - start)
-
-    async def _measure_sweeps(self) -> None:
-        """Time what surrounds a kernel that leaves the caches cold, and what lies between jobs."""
-        cold = self._sweeps["cold_job"]
-        for _ in range(_TIMED_ASYNC_CALLS * 2):
-            await trio.sleep(_LONG_IDLE_S)
-            start = perf_counter_ns()
-            await self._await_entry(cold.entry)
-            began, ended = cold.intervals.pop()
-            self._times["around a sweep"].append(perf_counter_ns() - start - (ended - began))
-        for name, sweep in self._sweeps.items():
-            async with trio.open_nursery() as nursery:
-                for _ in range(_QUEUED_JOBS):
-                    nursery.start_soon(self._await_entry, sweep.entry)
-            self._times[name] += [b[0] - a[1] for a, b in itertools.pairwise(sweep.intervals)]
-            sweep.intervals.clear()
-
-    def event_loop_rates(self) -> dict[str, float]:
-        """Return what a call from a task of its own adds to `direct_call`, and to `call`."""
-        ns = {name: typical(times) for name, times in self._times.items()}
-        rates = {}
-        for path, name in (("inline", "inline"), ("scheduled", "on the caller")):
-            busy_ns = ns[f"{name}, in a burst"]
-            rates[f"loop.{path}"] = max(0, busy_ns - ns[name])
-            rates[f"loop.{path}_from_idle"] = max(0, ns[f"{name}, after a pause"] - busy_ns)
-        around_ns = float(np.median(self._times["around a sweep"]))
-        rates["loop.cold"] = max(1, around_ns / ns["on the caller, after a pause"])
-        for name in self._sweeps:
-            rates[f"loop.{name}"] = float(np.median(self._times[name]))
-        return rates
 
     def overheads(self, crowding: float) -> Overheads:
         """Return the overheads so far. `crowding` is measured elsewhere, and is passed through."""

@@ -15,7 +15,7 @@ import attrs
 from mlrt.costmodel import native_features, scripts
 from mlrt.costmodel.abstract_control import ControlInterpreter
 from mlrt.costmodel.abstract_values import AbstractValue, with_size
-from mlrt.costmodel.native_features import NativeFeatures
+from mlrt.costmodel.native_features import CommandFeatures, NativeFeatures
 from mlrt.costmodel.prediction import Predictor
 from mlrt.costmodel.scripts import Batchable, BeginJoin, BeginPass, Recorder, Script
 from mlrt.costmodel.simulator import Busy, Frame
@@ -107,7 +107,7 @@ class BatchCosts:
             commands, workers = CommandList(), self._predictor.workers
             commands.steps = [_for_calls(command, calls) for command in _products(step)]
             plan = native_features.plan_features(commands, workers)
-            members = [command for phase in plan.phases for command in phase]
+            members = [self._in_lockstep(step, calls, x) for phase in plan.phases for x in phase]
             footprint = max(plan.footprint, step.plan.features.footprint)
             price = self._machine.price(
                 NativeFeatures(members, 0, 0, workers, footprint), step.outside
@@ -121,7 +121,8 @@ class BatchCosts:
         """Return the script of a pass. Each call's own work between two products is one task."""
         plan, rates = step.plan.features, self._machine.rates
         footprint = plan.footprint + step.outside
-        own = [x for phase in plan.phases for x in phase if not x.is_shared]
+        commands = (x for phase in plan.phases for x in phase if not x.is_shared)
+        own = [self._in_lockstep(step, calls, x) for x in commands]
         stages_ns = calls * sum(
             rates.alone(x, footprint).ns * step.plan.runs_of(x.origin) for x in own
         )
@@ -131,6 +132,20 @@ class BatchCosts:
         serial = (products_ns * serial + stages_ns * stages_serial) / (ns or 1)
         launch_ns = self._machine.overheads.call * (1 + calls / 4)  # It patches a plan each time.
         return [HEAVY_NS, Busy(launch_ns, ns * self._correction(step), serial)]
+
+    def _in_lockstep(
+        self, step: BeginPass, calls: int, command: CommandFeatures
+    ) -> CommandFeatures:
+        """Return `command` as it runs in a pass of so many `calls`.
+
+        Between two uses of a temporary, the other calls' data and one product's weights go by.
+        """
+        weights = self.subject(step).weight_bytes / max(1, len(_products(step)))
+        distance = calls * step.plan.features.arena_bytes + weights
+        transfers = [
+            x if x.distance is None else x._replace(distance=distance) for x in command.transfers
+        ]
+        return attrs.evolve(command, transfers=transfers)
 
     def _correction(self, step: BeginPass) -> float:
         """Return the factor by which what-ifs and measurements have changed the plan's time."""

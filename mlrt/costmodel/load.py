@@ -56,11 +56,9 @@ class Capacity(NamedTuple):
 def record(subject: Subject, machine: Machine, workers: int, timeout: float | None) -> Workload:
     """Simulate one `await program.run` on an idle runtime, and return it for replaying."""
     caller = Caller(blocks=False, timeout=timeout, function_waits=subject.entry.effects.waits)
-    predictor = Predictor(subject.model, machine, subject.scenario, workers, caller)
+    predictor = Predictor(subject.model, machine, subject.scenario, workers, caller, Recorder)
     warm = predictor.predict(subject.inputs)
-    cold = coldness(traffic := warm.interpreter.traffic)
-    machine = machine.with_cold_scheduler(cold)
-    predictor = attrs.evolve(predictor, machine=machine, new_simulation=Recorder)
+    traffic = warm.interpreter.traffic
 
     @functools.cache
     def script_after(other_traffic: int) -> Script:
@@ -78,7 +76,7 @@ def record(subject: Subject, machine: Machine, workers: int, timeout: float | No
         subject.scenario.variation or Variation(kernels=machine.spread),
         after_pauses=[1 + max(0, ns) / priced_ns for ns in extra_ns],
     )
-    costs = LoopCosts.of(machine, warm.is_inline, cold)
+    costs = LoopCosts.of(machine, warm.is_inline, coldness(traffic))
     return Workload(by_pause[0], warm.is_inline, machine, BatchCosts(predictor), costs, variation)
 
 

@@ -13,31 +13,35 @@ from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.simulator import OWNER, Busy, Simulation, Stream, Thread
 
 _DEEP_SLEEP_NS = 200_000  # For about so long, an idle core polls or sleeps only lightly.
-_MAX_WORKERS_PART = 3 / 4  # Of a call's Python. The calibration measures the two in different ways.
 
 
 class LoopCosts(NamedTuple):
     """The nanoseconds that a call from an event loop adds to one of `run_sync`."""
 
     call: float  # On the loop. About as much is before the call's work as after.
-    batch: float  # The same for a batch, which is a call of its own.
+    member: float  # On the loop, for each turn that a call takes in a batch.
+    member_wake: float  # What `wake` grows by, for a call that will take turns.
+    batch: float  # On the loop, to start a batch and to deliver its results.
     job: float  # On a worker, between two jobs.
-    wake: float  # To wake a thread whose core has gone to sleep, over the usual time.
-    from_idle: float  # For an inline call, if the loop has slept.
+    wake: float  # On a thread that has slept, while its core wakes and its code returns to cache.
+    timer: float  # How late the loop's timers are.
 
     @staticmethod
     def of(machine: Machine, is_inline: bool, coldness: float) -> LoopCosts:
         """Return the costs of calls that take `coldness` of the caches, from 0 to 1."""
-        rates, cold = machine.rates, machine.cold_factor(coldness)
-        scheduled = cold * rates["loop.scheduled"]
-        job = (1 - coldness) * rates["loop.job"] + coldness * rates["loop.cold_job"]
-        job = min(job, scheduled * _MAX_WORKERS_PART)
+        rates = machine.rates
+
+        def interpolated(name: str) -> float:
+            return rates.total({f"loop.warm_{name}": 1 - coldness, f"loop.cold_{name}": coldness})
+
         return LoopCosts(
-            call=cold * rates["loop.inline"] if is_inline else scheduled - job,
-            batch=scheduled - job + machine.overheads.call,
-            job=job,
-            wake=cold * rates["loop.scheduled_from_idle"] / 2,  # A worker's, and then the loop's.
-            from_idle=cold * rates["loop.inline_from_idle"] if is_inline else 0,
+            call=rates["loop.inline" if is_inline else "loop.scheduled"],
+            member=rates["loop.member"],
+            member_wake=interpolated("member_wake"),
+            batch=interpolated("batch"),
+            job=interpolated("job"),
+            wake=rates["loop.inline_wake"] if is_inline else interpolated("wake"),
+            timer=rates["loop.timer"],
         )
 
 
@@ -47,7 +51,7 @@ class LoadedSimulation(Simulation):
     def __init__(self, machine: Machine, costs: LoopCosts, workers: int, cores: int) -> None:
         super().__init__(machine.overheads, workers, computes=False)
         self.events = deque(maxlen=0)
-        self._costs, self._has_spare_core = costs, cores > workers
+        self.costs, self._has_spare_core = costs, cores > workers
         self._last_active: defaultdict[int, float] = defaultdict(float)  # By thread.
         self._last_computed = 0.0
         self._preempted_ns = 0.0  # Taken from the workers, and not yet added to a kernel's time.
@@ -57,15 +61,16 @@ class LoadedSimulation(Simulation):
         """How long ago any kernel last computed."""
         return 0 if self._slots.holders else self.now - self._last_computed
 
-    def _wake_ns(self, thread: int) -> float:
-        has_slept = self.now - self._last_active[thread] > _DEEP_SLEEP_NS
-        return self.overheads.wake + has_slept * self._costs.wake
+    def has_slept(self, thread: int = OWNER) -> bool:
+        return self.now - self._last_active[thread] > _DEEP_SLEEP_NS
 
     def _trade_jobs(self, thread: int, job: Stream) -> Thread:
         yield from super()._trade_jobs(thread, job)
-        yield from self._spend(Busy(self._costs.job), 1, thread, holds_slot=True)
+        yield from self._spend(Busy(self.costs.job), 1, thread, holds_slot=True)
 
     def _spend(self, busy: Busy, scale: float, thread: int, holds_slot: bool) -> Thread:
+        if self.has_slept(thread):
+            busy = Busy(busy.fixed_ns + self.costs.wake / scale, busy.compute_ns, busy.serial)
         if thread == OWNER and not self._has_spare_core and self._are_all_workers_busy():
             self._preempted_ns += busy.ns * scale
         yield from super()._spend(busy, scale, thread, holds_slot)

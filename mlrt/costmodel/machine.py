@@ -131,18 +131,6 @@ class Machine:
         machine._clock_ns, machine._prices = self.rates["profile.clock"], {}
         return machine
 
-    def cold_factor(self, coldness: float) -> float:
-        """Return how much slower the scheduler is after kernels that take this much cache."""
-        return 1 + coldness * max(0, self.rates["loop.cold"] - 1)
-
-    def with_cold_scheduler(self, coldness: float) -> Machine:
-        """Return this machine, with a `cold_factor` on the overheads that come between kernels."""
-        machine, factor = copy.copy(self), self.cold_factor(coldness)
-        names = ("call", "async_kernel", "plain_kernel")
-        colder = {name: getattr(self.overheads, name) * factor for name in names}
-        machine.overheads = attrs.evolve(self.overheads, **colder)
-        return machine
-
     def price(self, features: CostFeatures | NativeFeatures, outside: float = 0) -> Price:
         """Price one call. `outside` is the other bytes touched since its native plan last ran."""
         if isinstance(features, NativeFeatures):

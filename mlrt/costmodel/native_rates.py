@@ -75,12 +75,18 @@ _USUAL_RATES = {
     "python.callback": 8000,
     "python.cold_region": 10000,
     "loop.inline": 30000,
-    "loop.inline_from_idle": 20000,
-    "loop.scheduled": 100000,
-    "loop.scheduled_from_idle": 100000,
-    "loop.cold": 1,  # A factor on those four, for a call that fills the caches.
-    "loop.job": 30000,
+    "loop.inline_wake": 20000,
+    "loop.scheduled": 60000,
+    "loop.member": 30000,
+    "loop.timer": 600000,
+    "loop.warm_job": 30000,
     "loop.cold_job": 80000,
+    "loop.warm_wake": 50000,
+    "loop.cold_wake": 150000,
+    "loop.warm_member_wake": 200000,
+    "loop.cold_member_wake": 300000,
+    "loop.warm_batch": 300000,
+    "loop.cold_batch": 500000,
     "idle.bytes": 1,  # That others push through the caches in each nanosecond of a pause.
     "profile.clock": 30,
     "gemm.best": 0.2,  # For a multiply-add with all that surrounds it. It is only for reports.
@@ -101,7 +107,7 @@ def usual_rate(name: str) -> float:
 
 def scaled(rates: Mapping[str, float], factor: float) -> dict[str, float]:
     """Return the rates of a core that computes `factor` times as slowly, with the same memory."""
-    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer", "loop.cold", "bytes")
+    ratios = ("transfers", "overlap", "parallel.compute", "parallel.transfer", "timer", "bytes")
     return {
         name: rate
         if name.endswith(ratios) or name.startswith(tuple(_TRANSFER_FACTORS))

@@ -72,7 +72,8 @@ class Replay:
         self.in_flight = self._calls_sharing = 0
         self._resources: dict[str, deque[Future]] = {}  # Those that are held, with their waiters.
         self._half, self._batch_half = Busy(loop.call / 2), Busy(loop.batch / 2)
-        passes = [x for x, _ in scripts.walk(workload.script) if isinstance(x, BeginPass)]
+        turns = [x for x, _ in scripts.walk(workload.script) if isinstance(x, Batchable)]
+        passes, self._takes_turns = [x for x in turns if isinstance(x, BeginPass)], bool(turns)
         self._largest_pass: defaultdict[Batcher, int] = defaultdict(int)
         for step in passes:
             size = self._costs.subject(step).weight_bytes
@@ -84,8 +85,7 @@ class Replay:
         simulation, workload, pace = self.simulation, self._workload, next(self._paces)
         slowdown = workload.variation.after_pause(simulation.idle_ns)
         state = _CallState(pace._replace(kernels=pace.kernels * slowdown), passes_left=self._passes)
-        # A loop that has slept is slow to start. That delays this call, and hardly any other.
-        began = simulation.now - (0 if self.in_flight else workload.loop_costs.from_idle)
+        began = simulation.now
         self.in_flight += 1
 
         def ended() -> None:
@@ -96,7 +96,8 @@ class Replay:
         simulation.start_call(self._play_call(state), ended, self._half)
 
     def _play_call(self, state: _CallState) -> Frame:
-        yield self._half
+        is_cold = self._takes_turns and self.simulation.has_slept()
+        yield Busy(self._half.ns + is_cold * self.simulation.costs.member_wake)
         if self._workload.is_inline:  # No other task runs until it has ended.
             work = [_paced(x, state.pace) for x in self._workload.script if type(x) is Busy]
             yield Busy(sum(x.fixed_ns for x in work), sum(x.compute_ns for x in work))

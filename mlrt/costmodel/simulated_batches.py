@@ -11,8 +11,9 @@ import attrs
 
 from mlrt.batching import policy
 from mlrt.costmodel.batch_costs import Subject
+from mlrt.costmodel.loaded_simulation import LoadedSimulation
 from mlrt.costmodel.scripts import Batchable
-from mlrt.costmodel.simulator import Busy, Frame, Future, Simulation, Stream
+from mlrt.costmodel.simulator import Busy, Frame, Future, Stream
 
 # Starts a batch of so many calls like a step, which calls the function at its end.
 StartBatch = Callable[[Batchable, int, Callable[[], None]], Stream]
@@ -35,11 +36,13 @@ class Queue(abc.ABC):
         sizes: The number of members of each batch so far.
     """
 
-    def __init__(self, simulation: Simulation, first: Batchable, start_batch: StartBatch) -> None:
+    def __init__(
+        self, simulation: LoadedSimulation, first: Batchable, start_batch: StartBatch
+    ) -> None:
         self._simulation, self._batcher, self._start_batch = simulation, first.batcher, start_batch
         self._waiting: deque[_Member] = deque()
         self._running = 0
-        self._has_dispatcher = self._is_dispatch_due = False
+        self._is_dispatch_due = False
         self._timer: object = None  # Identifies the latest, since the others must do nothing.
         self.sizes: list[int] = []
 
@@ -66,7 +69,7 @@ class Queue(abc.ABC):
     def take_turn(self, step: Batchable, subject: Subject, run_alone: Callable[[], Frame]) -> Frame:
         """A frame that does the work of `step`, in a batch or by `run_alone`."""
         member = _Member(step, subject.rows, self._simulation.stream.call.seniority)
-        yield Busy(self._simulation.overheads.call / 2)  # Its wait is a task, with a signal.
+        yield Busy(self._simulation.costs.member)
         self._enter(member)
         self._notify()
         yield member.answer
@@ -78,10 +81,8 @@ class Queue(abc.ABC):
     def _notify(self) -> None:
         """Have the event loop run the dispatcher, after what it is already due to do."""
         if self._waiting and not self._is_dispatch_due:
-            overheads = self._simulation.overheads
-            ns = overheads.call if self._has_dispatcher else overheads.async_kernel
-            self._has_dispatcher = self._is_dispatch_due = True
-            self._simulation.start_call(_spend(ns), self._dispatch)
+            self._is_dispatch_due = True
+            self._simulation.start_call(_spend(self._simulation.overheads.call), self._dispatch)
 
     def _dispatch(self) -> None:
         self._is_dispatch_due, now = False, self._now
@@ -93,12 +94,12 @@ class Queue(abc.ABC):
             if isinstance(size := self._next_batch(now), float):
                 return self._ask_again_at(size)
             self._launch([self._waiting.popleft() for _ in range(size)])
-        self._has_dispatcher, self._timer = False, None
+        self._timer = None
 
     def _ask_again_at(self, time: float) -> None:
         self._timer = timer = object()
         if time != math.inf:
-            delay_ns = (time - self._now) * 1e9 + 1
+            delay_ns = (time - self._now) * 1e9 + max(1, self._simulation.costs.timer)
             self._simulation.after(
                 delay_ns, lambda: self._notify() if self._timer is timer else None
             )
@@ -151,7 +152,7 @@ class PassQueue(Queue):
 
     def __init__(
         self,
-        simulation: Simulation,
+        simulation: LoadedSimulation,
         first: Batchable,
         start_batch: StartBatch,
         calls_sharing: Callable[[], int],

@@ -281,11 +281,8 @@ class Simulation:
             call.is_due = True
             self._due_calls.append(call)
         if self._sleeping_owner is not None:
-            self._schedule(self._wake_ns(OWNER) * scale, self._sleeping_owner)
+            self._schedule(self.overheads.wake * scale, self._sleeping_owner)
             self._sleeping_owner = None
-
-    def _wake_ns(self, thread: int) -> float:
-        return self.overheads.wake
 
     def _trade_jobs(self, thread: int, job: Stream) -> Thread:
         """Spend the time between two jobs, some of which is under the pool's lock."""
@@ -334,7 +331,7 @@ class Simulation:
             worker = self._idle_workers.pop() if self._idle_workers else next(self._new_workers)
             self._mark(Mark.GOT_SLOT, thread, job)
             self._slots.start(job, worker)
-            self._schedule(0, self._run_jobs(worker, job, self._wake_ns(worker) * job.scale))
+            self._schedule(0, self._run_jobs(worker, job, self.overheads.wake * job.scale))
 
     def _run_jobs(self, thread: int, first: Stream, wake_ns: float) -> Thread:
         """Run a job on a thread that holds a slot, and then more jobs until none is left."""

@@ -107,7 +107,7 @@ def test_a_calibration_times_every_sweep_and_survives_saving(cache, monkeypatch)
     assert set(measured.dispatch) >= set(KERNELS) - needs_an_extra
     assert {sample.load.kernel for sample in measured.samples} >= {"np.matmul", "relayout"}
     assert set(measured.rates) >= {"gemm.multiply_add", "read.22", "python.variable"}
-    assert set(measured.rates) >= {"idle.bytes", "loop.cold_job", "profile.clock", "gemm.best"}
+    assert set(measured.rates) >= {"idle.bytes", "loop.cold_batch", "profile.clock", "gemm.best"}
     assert measured.spread == sorted(measured.spread) and measured.overheads.crowding >= 1
     assert "memory bandwidth" in text_reports.format_calibration(measured.summary() | {"path": ""})
 

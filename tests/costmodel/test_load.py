@@ -206,7 +206,7 @@ def test_a_what_if_changes_shared_passes_too(cache, encoder):
         under_load(encoder.batched(), 1e4, shapes={"rows": 1, "length": 16}, times={"*": factor})
         for factor in ("1x", "3x")
     )
-    assert usual.max_rate / slower.max_rate == approx(3, rel=0.15)
+    assert 2 < usual.max_rate / slower.max_rate < 3  # The scheduler's time does not change.
 
 
 def test_calls_need_no_worker_to_join_a_shared_pass(cache, encoder):
@@ -242,15 +242,30 @@ def test_an_event_loop_without_a_core_takes_its_time_from_the_workers(calibrate,
 
 
 def test_only_threads_that_have_slept_are_slow_to_wake(calibrate):
-    calibrate(2, {"loop.scheduled_from_idle": 2 * MS})
-    estimate = under_load(slow(), 0.01)
-    assert (estimate.p50_s, estimate.max_rate) == approx((0.012, 100), rel=0.01)
+    calibrate(2, {"loop.warm_wake": MS, "loop.scheduled": 1})
+    estimate = under_load(slow(), 0.01)  # The loop wakes twice, and the worker once.
+    assert (estimate.p50_s, estimate.max_rate) == approx((0.013, 100), rel=0.01)
 
 
 def test_a_workers_python_between_jobs_lowers_the_highest_rate(calibrate):
-    calibrate(2, {"loop.scheduled": 2 * MS, "loop.job": MS})
+    calibrate(2, {"loop.scheduled": MS, "loop.warm_job": MS})
     estimate = under_load(slow(), 0.01)
     assert (estimate.p50_s, estimate.max_rate) == approx((0.012, 1000 / 11), rel=0.01)
+
+
+def test_a_batch_costs_the_event_loop_time_in_which_a_lone_worker_is_idle(calibrate):
+    calibrate(2, {"loop.warm_batch": 10 * MS})
+    assert under_load(joined(max_batch_size=8), 100).max_rate == approx(400, rel=0.02)
+
+
+def test_a_late_timer_lengthens_the_wait_for_a_batch(calibrate):
+    p50_s = []
+    for late_ms, delay_s in ((0, 0.005), (3, 0.002)):
+        calibrate(8, {"loop.timer": late_ms * MS})
+        p50_s.append(under_load(joined(max_delay=delay_s), 100, workers=4).p50_s)
+    calibrate(8, {})
+    assert p50_s[1] == approx(p50_s[0], rel=0.1)
+    assert p50_s[1] > under_load(joined(max_delay=0.002), 100, workers=4).p50_s
 
 
 def test_weights_leave_the_cache_in_a_pause(calibrate):
