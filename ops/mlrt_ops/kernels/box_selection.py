@@ -24,9 +24,8 @@ from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work, traffic
 
 _BLOCK = 64  # Candidates that are all compared with one another. Each gets a bit of a mask.
-_SPARE_CANDIDATES = (
-    16  # The first band has room for these, beyond half as many again as are wanted.
-)
+# The first band has room for these, beyond half as many again as are wanted.
+_SPARE_CANDIDATES = 16
 _BAND_GROWTH = 4
 # For the cost rule, in flops.
 _SCORE_FLOPS = 20
@@ -63,15 +62,29 @@ def _select_boxes(
     if boxes.shape != (*scores.shape[:2], 4):
         _shape(boxes.shape, scores.shape, count)
     result = np.full((len(scores), count), -1, I64)
-    first_band = count + count // 2 + _SPARE_CANDIDATES
     for image, row in enumerate(result):
         selection = _Selection(boxes[image], count, per_class, max_overlap, cancel_flag)
-        for indices, classes in _ranked_candidates(scores[image], min_score, first_band):
+        for indices, classes in _ranked_candidates(scores[image], min_score, _first_band(count)):
             if selection.extend(indices, classes):
                 break
         pairs = zip(selection.indices, selection.classes, strict=True)
         row[: len(selection.indices)] = [i * scores.shape[2] + c for i, c in pairs]
     return result
+
+
+def _first_band(count: int) -> int:
+    return count + count // 2 + _SPARE_CANDIDATES
+
+
+def suppress(
+    boxes: Array, ranked: Array, count: int, max_overlap: Any, cancel_flag: Any
+) -> list[int]:
+    """Select up to `count` of the boxes of one class. `ranked` has their indices, best first."""
+    selection = _Selection(boxes, count, count, max_overlap, cancel_flag)
+    size = _first_band(count)
+    while len(band := ranked[:size]) and not selection.extend(band, np.zeros_like(band)):
+        ranked, size = ranked[size:], size * _BAND_GROWTH
+    return selection.indices
 
 
 def _ranked_candidates(scores: Array, min_score: float, size: int) -> Iterator[tuple[Array, Array]]:

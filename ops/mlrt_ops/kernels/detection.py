@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,13 +13,18 @@ from mlrt_ops.core.attributes import FLOAT, INTS, Attributes, at_least, one_of
 from mlrt_ops.core.dims import UNKNOWN, Shape
 from mlrt_ops.core.dtypes import Array, DType
 from mlrt_ops.core.kernel import KernelKind, define, example, tensor_rule
-from mlrt_ops.core.threads import NEVER_CANCELLED, check_cancelled
+from mlrt_ops.core.threads import NEVER_CANCELLED
 from mlrt_ops.core.types import RuleError, TensorType
 from mlrt_ops.core.work import Work
 from mlrt_ops.gradients import pooling as gradients
+from mlrt_ops.host import blas
+from mlrt_ops.kernels.box_selection import suppress
+
+_Taps: TypeAlias = list[tuple[Array, Array]]
 
 _BOXES = np.array([[0, 0, 3, 2], [1, 0.5, 2, 4]], np.float32)
 _MAX_SAMPLES = 1 << 16  # Along one side of a box, so that a huge box cannot exhaust memory.
+_READS_PER_RESULT = 16  # Four samples of four pixels, to judge whether a transposed copy pays.
 # For the cost rules, in flops. Each box or call also pays for a loop in Python.
 _POOLED_ELEMENT_FLOPS = 500
 _SCORE_FLOPS = 500
@@ -52,16 +57,17 @@ def _for_each_box(pool: Any) -> Any:
         if images.size and not 0 <= images.min() <= images.max() < len(x):
             raise IndexError(f"a box names an image that is not among the {len(x)}")
         result, wide = np.empty(shape, x.dtype), dtypes.widen(x)
-        for target, box, image in zip(result, dtypes.widen(boxes), images, strict=True):
-            target[...] = pool(wide[image], box, size, **attributes)
+        if result.size * _READS_PER_RESULT > x.size:  # A pixel's channels are then read together.
+            wide = np.moveaxis(np.ascontiguousarray(np.moveaxis(wide, 1, -1)), -1, 1)
+        with blas.one_thread:
+            for target, box, image in zip(result, dtypes.widen(boxes), images, strict=True):
+                target[...] = pool(wide[image], box, size, **attributes)
         return result
 
     return run
 
 
-def _sample_taps(
-    start: Any, length: Any, bins: int, per_bin: int, size: int
-) -> tuple[list[tuple[Array, Array]], int]:
+def _sample_taps(start: Any, length: Any, bins: int, per_bin: int, size: int) -> tuple[_Taps, int]:
     """Linear interpolation along one side of a box, in an image axis of `size`.
 
     Returns the (indices, weights) of the pixels before and after every sample, and the number of
@@ -93,17 +99,27 @@ def _roi_align(
         return 0
     rows, samples_down = _sample_taps(top, height, size[0], samples, image.shape[1])
     columns, samples_across = _sample_taps(left, width, size[1], samples, image.shape[2])
-    combine = np.add if mode == "average" else np.maximum
+    if mode == "average":
+        return _sum_bins(image, rows, columns, size) / (samples_down * samples_across)
     corners = [
-        band.take(x, 2) * np.outer(down, across)
-        for band, down in ((image.take(y, 1), down) for y, down in rows)
+        image[:, y[:, None], x] * np.outer(down, across)
+        for y, down in rows
         for x, across in columns
     ]
-    grid = combine.reduce(corners).reshape(
-        len(image), size[0], samples_down, size[1], samples_across
+    grid = np.maximum.reduce(corners)
+    return grid.reshape(len(image), size[0], samples_down, size[1], samples_across).max((2, 4))
+
+
+def _sum_bins(image: Array, rows: _Taps, columns: _Taps, size: Sequence[int]) -> Array:
+    """The weighted sum of each bin's pixels: down and then across, as stacks of matrix products."""
+    (y, down), (x, across) = (
+        [np.stack(sides, 1).reshape(bins, 1, -1) for sides in zip(*taps, strict=True)]
+        for taps, bins in zip((rows, columns), size, strict=True)
     )
-    pooled = combine.reduce(combine.reduce(grid, 2), 3)
-    return pooled / (samples_down * samples_across) if mode == "average" else pooled
+    pixels = image.transpose(1, 2, 0)[y.reshape(-1, 1), x.ravel()]
+    lines = down @ pixels.reshape(size[0], down.shape[-1], x.size * len(image))
+    sums: Array = across @ lines.reshape(*size, across.shape[-1], len(image))
+    return sums[:, :, 0].transpose(2, 0, 1)
 
 
 def _roi_max_pool(image: Array, box: Array, size: Sequence[int]) -> Array:
@@ -178,25 +194,16 @@ def _nms(
     For each class, select the best box, drop those that overlap it too much, and repeat.
     """
     _nms_shape(boxes.shape, scores.shape, max_boxes.shape, max_overlap.shape, min_score.shape)
-    selected = []
+    count = int(max_boxes)
+    selected: list[tuple[int, int, int]] = []
     for batch, (corners, class_scores) in enumerate(zip(boxes, scores, strict=True)):
-        low, high = (f(corners[:, :2], corners[:, 2:]).T for f in (np.minimum, np.maximum))
-        # One column for each box: its low corner, its high corner and its area.
-        table = np.vstack([low, high, (high - low).prod(0)])
-        for class_index, score in enumerate(class_scores):
-            candidates = np.flatnonzero(score > min_score)
-            candidates = candidates[np.argsort(-score[candidates], kind="stable")]
-            for _ in range(min(int(max_boxes), len(candidates))):
-                if not len(candidates):
-                    break
-                check_cancelled(cancel_flag)
-                selected.append((batch, class_index, candidates[0]))
-                best, candidates = table[:, candidates[:1]], candidates[1:]
-                others = table.take(candidates, 1)
-                sides = np.minimum(best[2:4], others[2:4]) - np.maximum(best[:2], others[:2])
-                intersection = np.maximum(sides, 0).prod(0)
-                overlap = intersection / (best[4] + others[4] - intersection)
-                candidates = candidates[~(overlap > max_overlap)]
+        ordered = np.hstack([f(corners[:, :2], corners[:, 2:]) for f in (np.minimum, np.maximum)])
+        is_candidate = class_scores > min_score
+        for label in np.flatnonzero(is_candidate.any(1)).tolist() if count > 0 else ():
+            candidates = is_candidate[label].nonzero()[0]
+            ranked = candidates[np.argsort(-class_scores[label, candidates], kind="stable")]
+            kept = suppress(ordered, ranked, count, max_overlap, cancel_flag)
+            selected += ((batch, label, box) for box in kept)
     return np.array(selected, dtypes.I64).reshape(-1, 3)
 
 

@@ -39,6 +39,8 @@ _may_overlap = np.may_share_memory
 # The key builder for a key of holes alone, which is just the tuple of the index operands.
 _INDICES_AS_KEY: Callable[..., Any] = tuple
 _ROWS = np.array([[2, 0, -1], [0, 0, 1]])
+_MIN_FLATTENED = 2048  # Combining fewer elements would not repay the flat indices.
+_FLAT_BLOCK = 1 << 13  # So many flat indices are made at a time, and stay in cache.
 _LOOKUP_FLOPS = 20  # The cost of following an index.
 _COMBINE_FLOPS = 60  # The cost of `ufunc.at` for each element.
 
@@ -216,9 +218,35 @@ def write(x: Array, key: Any, values: Array, combine: str) -> Array:
     elif _is_basic(key) and np.ndim(part := x[key]) >= max(1, values.ndim):
         # A view selects no element twice, so the slow `at` is not needed.
         COMBINERS[combine](part, values, out=part)
+    elif (rows := _whole_rows(x, key, values)) is not None:
+        _combine_rows(COMBINERS[combine], x, rows, values)
     else:
         COMBINERS[combine].at(x, key, values)
     return x
+
+
+def _whole_rows(x: Array, key: Any, values: Array) -> Array | None:
+    """The rows that `key` selects, if it is one array of valid rows, and `values` fills many."""
+    if x.ndim < 2 or values.size < _MIN_FLATTENED or not x.flags.c_contiguous:
+        return None
+    rows, *rest = key
+    if (
+        not isinstance(rows, np.ndarray)
+        or rows.dtype.kind != "i"
+        or any(y is not ... for y in rest)
+    ):
+        return None
+    is_valid = values.shape == rows.shape + x.shape[1:] and 0 <= rows.min() <= rows.max() < len(x)
+    return rows.astype(np.intp, copy=False).ravel() if is_valid else None
+
+
+def _combine_rows(ufunc: np.ufunc, x: Array, rows: Array, values: Array) -> None:
+    """`ufunc.at(x, rows, values)`, in the same order. NumPy's fast loop takes only vectors."""
+    flat, width = x.reshape(-1), x.size // len(x)
+    values, columns, count = values.reshape(-1, width), np.arange(width), 1 + _FLAT_BLOCK // width
+    for start in range(0, len(rows), count):
+        positions = rows[start : start + count, None] * width + columns
+        ufunc.at(flat, positions.ravel(), values[start : start + count].ravel())
 
 
 def copy_if_overlapping(x: Array, other: Array) -> Array:

@@ -17,6 +17,7 @@ from mlrt_ops.core.work import Work, per_operand_read, per_result, traffic
 from mlrt_ops.gradients import indexing as gradients
 
 _MIN_PARTITION_LENGTH = 256  # From this length, finding the cut-off first beats sorting everything.
+_MIN_ROW, _MIN_ROWS_SIZE = 16, 4096  # So it does for short rows, if there are enough of them.
 _STABLE_FLOPS = 400  # No stable sort is vectorised.
 _REPEATS = np.array([[3, 1, 3], [0, 1, 1], [3, 1, 3]], np.int32)
 # The cost of `nn.top_k`.
@@ -218,7 +219,8 @@ def _top_k(x: Array, k: tuple[int], axis: int, largest: bool) -> Array:
     if largest:
         keys = -keys if keys.dtype.kind == "f" else ~keys
     size = keys.shape[-1]
-    worth_partitioning = size >= _MIN_PARTITION_LENGTH and 0 < count < size // 2
+    is_large = size >= _MIN_PARTITION_LENGTH or (size >= _MIN_ROW and x.size >= _MIN_ROWS_SIZE)
+    worth_partitioning = is_large and 0 < count < size // 2
     if worth_partitioning and (indices := _smallest_by_partition(keys, count)) is not None:
         return np.moveaxis(indices, -1, axis)
     return np.moveaxis(keys.argsort(kind="stable")[..., :count], -1, axis).copy()

@@ -16,9 +16,20 @@ from mlrt_ops.core.symbolic import derive
 from mlrt_ops.lowering.emitter_protocol import Emitter
 from mlrt_ops.lowering.views import Sizes, View
 
+_ONE_TAP = Axis(1, stride=1, dilation=1, before=0, after=0, padding="explicit", ceil_mode=False)
+_MIN_TAPS_SAVED = 2.5  # The ratio of taps from which a pass for each axis pays, as at 5 x 5.
+
 
 def max_pool(emitter: Emitter, shape: Sizes, x: View, **attributes: Any) -> View:
-    return emitter.pool("max", x, axes_of(x.shape, **attributes), shape)
+    """Takes the maximum of a large window along one axis at a time, which reads fewer taps."""
+    window = axes_of(x.shape, **attributes)
+    taps = [axis.taps for axis in window]
+    if any(axis.stride > 1 for axis in window) or math.prod(taps) < _MIN_TAPS_SAVED * sum(taps):
+        return emitter.pool("max", x, window, shape)
+    for index, axis in enumerate(window):
+        alone = [axis if other == index else _ONE_TAP for other in range(len(window))]
+        x = emitter.pool("max", x, alone, (*shape[: index + 3], *x.shape[index + 3 :]))
+    return x
 
 
 def sum_pool(emitter: Emitter, shape: Sizes, x: View, **attributes: Any) -> View:
