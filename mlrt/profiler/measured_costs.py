@@ -118,8 +118,10 @@ def _measure(call: cost_query.Subject, subject: records.Subject, course: Scenari
         if (ns := measured_ns.get(op_id.key)) is None or op_id.kind not in usual_ns:
             continue
         if predicted.count and (predicted.taken_ns or ns):
+            # The runs may differ: a real call that skips positions has one for each group of rows.
+            ns *= course.measured_counts.get(op_id, predicted.count)
             times[op_id] = _correction(op_id, predicted, ns)
-            usual_ns[op_id.kind] += ns * predicted.count
+            usual_ns[op_id.kind] += ns
     totals = records.totals_of(subject)
 
     def relative(quantiles: Sequence[int], kind: str) -> list[float]:
@@ -132,8 +134,9 @@ def _measure(call: cost_query.Subject, subject: records.Subject, course: Scenari
 
 
 def _correction(op_id: OpId, predicted: OpTotals, measured_ns: float) -> TimeOverride:
+    """Return the change that makes all the op's `predicted` runs take `measured_ns`."""
     if op_id.kind == "computes" and predicted.taken_ns:
-        return TimeOverride(factor=measured_ns * predicted.count / predicted.taken_ns)
+        return TimeOverride(factor=measured_ns / predicted.taken_ns)
     # The simulation adds the time of resuming a stream to a wait, and the measurement has it too.
-    overhead_ns = (predicted.taken_ns - predicted.work_ns) / predicted.count
-    return TimeOverride(factor=0, fixed_ns=max(0, measured_ns - overhead_ns))
+    overhead_ns = predicted.taken_ns - predicted.work_ns
+    return TimeOverride(factor=0, fixed_ns=max(0, measured_ns - overhead_ns) / predicted.count)

@@ -164,7 +164,7 @@ class ShapeSpread:
 
 @attrs.frozen
 class OpSeen:
-    """A loop, or an op whose results' shapes only a run can tell, as the median call ran it."""
+    """How the median call ran an op. A kernel that ran once, with no open results, has none."""
 
     function: str
     index: int

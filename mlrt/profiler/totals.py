@@ -150,7 +150,7 @@ class TotalsBuilder:
 def _ops_seen(history: History) -> Iterator[records.OpSeen]:
     for op_id, count in history.runs.items():
         runs = history.results.get(op_id, [])[:_MAX_SAVED_RUNS]
-        if runs or op_id.kind == "calls":
+        if runs or count != 1 or op_id.kind == "calls":
             yield records.OpSeen(*op_id.key, count, [list(map(_shape_of, run)) for run in runs])
 
 

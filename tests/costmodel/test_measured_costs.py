@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import attrs
 import numpy as np
 import pytest
 import trio
@@ -13,7 +12,7 @@ from mlrt import TensorSpec
 from mlrt.costmodel import load
 from tests.helpers import floats
 from tests.helpers import program as parse
-from tests.profiler.programs import FORK, MS, PROMISES, profile_of, register
+from tests.profiler.programs import FORK, PROMISES, profile_of, register, with_times
 
 pytestmark = pytest.mark.usefixtures("ideal")
 ROWS = TensorSpec(("rows", 256), "float32")
@@ -28,20 +27,6 @@ def profiled(program, *inputs):
     program.run_sync(*inputs)
     with mlrt.profile() as profile:
         program.run_sync(*inputs)
-    return profile
-
-
-def with_times(profile, ms_by_name, **totals):
-    """Give each kernel a time, and the calls `totals` in ms. Other kernels take no time."""
-    subjects = profile._record.subjects
-    kernels = [
-        attrs.evolve(x, measured=ms_by_name.get(x.name, 0) * MS) for x in subjects[0].kernels
-    ]
-    totals = {"computing": [], "waiting": []} | totals
-    totals = {name: [ms * MS for ms in times] for name, times in totals.items()}
-    subjects[0] = attrs.evolve(
-        subjects[0], kernels=kernels, totals=attrs.evolve(subjects[0].totals, **totals)
-    )
     return profile
 
 

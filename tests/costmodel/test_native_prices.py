@@ -13,6 +13,7 @@ from mlrt.costmodel.abstract_values import AbstractValue
 from mlrt.costmodel.machine import Machine
 from mlrt.costmodel.step_features import PlanModel
 from tests.helpers import floats
+from tests.profiler.programs import with_times
 
 pytestmark = pytest.mark.usefixtures("cache")
 IDS = TensorSpec(("rows", "length"), "int64")
@@ -53,6 +54,16 @@ def test_the_positions_that_are_priced_are_those_that_run(pooled, monkeypatch):
     assert product_flops(padded) / product_flops(full) == approx(sum(groups) / MASK.size)
     assert padded["predicted_s"] < 0.7 * full["predicted_s"]
     assert padded["assumptions"] == full["assumptions"] == []
+
+
+def test_a_profile_of_masked_calls_gives_the_time_of_all_their_groups(pooled):
+    pooled(MASK * 7, MASK)
+    with mlrt.profile() as profile:
+        pooled(MASK * 7, MASK)
+    runs = sum(x["runs"] for x in profile.to_dict()["kernels"] if x["name"] == "np.matmul")
+    assert runs > 3
+    with_times(profile, {"np.matmul": 10})
+    assert mlrt.cost(pooled, profile=profile).predicted_s == approx(runs * 0.01, rel=0.05)
 
 
 def test_an_unknown_mask_is_reported(pooled):

@@ -83,3 +83,17 @@ def ideal_machine():
 
     dispatch = dict.fromkeys([*KERNELS, "native", "relayout"], (0.0, 0.0))
     return Calibration(cpu_name(), attrs.evolve(overheads, crowding=1), dispatch, [])
+
+
+def with_times(profile, ms_by_name, **totals):
+    """Give each kernel a time, and the calls `totals` in ms. Other kernels take no time."""
+    subjects = profile._record.subjects
+    kernels = [
+        attrs.evolve(x, measured=ms_by_name.get(x.name, 0) * MS) for x in subjects[0].kernels
+    ]
+    totals = {"computing": [], "waiting": []} | totals
+    totals = {name: [ms * MS for ms in times] for name, times in totals.items()}
+    subjects[0] = attrs.evolve(
+        subjects[0], kernels=kernels, totals=attrs.evolve(subjects[0].totals, **totals)
+    )
+    return profile
