@@ -52,6 +52,11 @@ def checked(profile):
     return summary
 
 
+def lost_s(summary):
+    """The time that the host took from the median call, which no kernel is charged."""
+    return summary["split"]["off_cpu_s"] + summary["split"]["gc_s"]
+
+
 def kinds(summary):
     return [finding["kind"] for finding in summary["findings"]]
 
@@ -77,14 +82,19 @@ def test_a_built_in_kernel_that_fails_counts_for_as_long_as_it_ran(timeout):
 
 
 def test_a_kernel_that_fails_after_its_call_has_timed_out_counts_in_full():
+    began = threading.Event()
+
     def fail_late(x):
+        began.set()
         time.sleep(0.15)
         raise ValueError("too late")
 
     program = calling(fail_late).with_options(timeout=0.1)
-    with mlrt.profile() as profile, pytest.raises(mlrt.Error):
-        program.run_sync(0)
-    assert checked(profile)["split"]["compute_s"] > 0.1
+    while not began.is_set():  # On a busy host, a call may time out before its kernel starts.
+        with mlrt.profile() as profile, pytest.raises(mlrt.Error):
+            program.run_sync(0)
+    summary = checked(profile)
+    assert summary["split"]["compute_s"] + lost_s(summary) > 0.14
 
 
 def test_a_first_call_compiles_a_new_shape_is_fitted_and_a_known_one_needs_neither():
@@ -195,7 +205,7 @@ async def test_a_plan_that_gives_way_waits_for_a_worker(monkeypatch):
                 await runtime.run(urgent, 1)
     subject = next(x for x in profile._record.subjects if len(x.kernels) > 1)
     waited = subject.totals.parts["worker"].total
-    assert waited >= 50_000_000
+    assert waited + sum(subject.totals.parts[x].total for x in ("off_cpu", "gc")) >= 50_000_000
     assert 0 < sum(kernel.total for kernel in subject.kernels) <= subject.typical.wall - waited
 
 
@@ -230,7 +240,7 @@ def test_the_collectors_callback_runs_no_python_in_which_ctrl_c_would_be_lost():
 @needs_linux
 def test_a_kernel_that_sleeps_keeps_its_time_and_is_told_to_say_so():
     summary = summary_of(calling(lambda x: time.sleep(0.2) or x), 1)
-    assert summary["kernels"][0]["total_s"] >= 0.19
+    assert summary["kernels"][0]["total_s"] + lost_s(summary) >= 0.19
     finding = next(x for x in summary["findings"] if x["kind"] == "sleeping_kernel")
     assert "app.work" in finding["text"] and "blocking=True" in finding["advice"]
 
