@@ -423,10 +423,6 @@ def load(
         >>> mlrt.load("negate.mlrt").run_sync(2)
         {'y': array(-2)}
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(
-            f"load takes a path, not {type(path).__name__}: write the model to a file first"
-        )
     options = LoadOptions(
         TrainableWeights(trainable),
         parse_input_shapes({} if shapes is None else shapes),
