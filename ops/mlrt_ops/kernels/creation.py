@@ -184,7 +184,9 @@ def _arange_rule(operands: Sequence[Type], attributes: Attributes) -> tuple[Type
 ARANGE = define(
     "np.arange",
     kind=KernelKind.CREATION,
-    run=lambda start, stop, step: np.arange(start.item(), stop.item(), step.item(), start.dtype),
+    run=lambda start, stop, step: np.arange(
+        start.item(), stop.item(), step.item(), dtype=start.dtype
+    ),
     type_rule=_arange_rule,
     arity=(3, 3),
     shape_operands=slice(None),
