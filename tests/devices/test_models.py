@@ -7,6 +7,8 @@ The long form runs every node case and sample model, and ResNet-50 if MLRT_EXPOR
 
 import os
 import re
+import subprocess
+import sys
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -55,6 +57,22 @@ def test_resnet_is_one_launch(traffic):
     if not (path := Path(os.environ.get("MLRT_EXPORTS", ""), "resnet.onnx")).exists():
         pytest.skip("MLRT_EXPORTS does not name a folder with resnet.onnx")
     assert_one_launch(mlrt.load(path), {"pixel_values": floats(2, 3, 224, 224)}, traffic)
+
+
+@long_form
+def test_a_second_process_compiles_nothing(minilm, tmp_path):
+    script = """if True:
+        import sys, jax, mlrt
+        events = []
+        jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
+        placed = mlrt.load(sys.argv[1]).with_options(device="xla-cpu:0")
+        placed(**{name: [[1, 1]] for name in placed.inputs})
+        print(sum("backend_compile" in event for event in events))
+    """
+    for seed, compilations in enumerate([1, 0]):
+        env = os.environ | {"MLRT_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": str(seed)}
+        printed = subprocess.check_output([sys.executable, "-c", script, minilm], env=env)
+        assert int(printed) == compilations
 
 
 def test_a_decoder_keeps_its_cache_on_the_device(tmp_path, traffic):
