@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import trio
 
 import mlrt
 import mlrt.testing
+from mlrt_ops.cpu.arena import ArenaCache
 from mlrt_ops.cpu.shared_passes import SharedWeights
 from tests.helpers import assert_same, floats, gather
 
@@ -120,6 +122,36 @@ async def test_a_program_with_no_batch_axis_merges(passes):
     await assert_merges_exactly(encode, spec, [ids(n) for n in range(5, 9)], passes)
 
 
+def channels_first(x):
+    return np.swapaxes(x, 1, 2)
+
+
+ODD = floats(WIDTH, 37, seed=7)
+# Products whose rows are not plain rows of a dense matrix, in their operand or in their result.
+ODD_LAYERS = {
+    "one column": lambda x: x @ ODD[:, :1],
+    "one term": lambda x: x[..., :1] @ ODD[:1],
+    "part of each row": lambda x: x[..., 7:107] @ ODD[:100],
+    "every other column": lambda x: x[..., ::2] @ ODD[: WIDTH // 2],
+    "rows in reverse": lambda x: x[:, ::-1] @ ODD,
+    "one row repeated": lambda x: np.broadcast_to(x[:, :1], x.shape) @ ODD,
+    "a result inside another": lambda x: np.concatenate([x @ ODD, x @ ODD[:, :3], x], -1),
+    "a 1x1 convolution": lambda x: mlrt.nn.conv(channels_first(x), ODD.T[..., None]),
+    "a grouped convolution": lambda x: mlrt.nn.conv(channels_first(x), floats(36, 64, 1), groups=4),
+}
+
+
+@pytest.mark.parametrize("layer", ODD_LAYERS.values(), ids=ODD_LAYERS)
+async def test_a_shared_product_finds_the_rows_of_any_layout(layer, passes):
+    def function(x):  # The mean keeps the rows from being joined.
+        return layer(three_layers(x)) + layer(x).mean(0)
+
+    requests = [floats(1, length, WIDTH) for length in (5, 9, 13)]
+    requests += [np.asfortranarray(floats(1, length, WIDTH)) for length in (6, 8)]
+    spec = mlrt.TensorSpec(("batch", "length", WIDTH), "float32")
+    await assert_merges_exactly(function, spec, requests, passes, workers=3)
+
+
 NOT_SHAREABLE = {
     "einsum": lambda x: np.einsum("bnd,de->bne", x, LAYERS[0]),
     "float64": lambda x: x.astype(np.float64) @ LAYERS[0].astype(np.float64),
@@ -209,6 +241,41 @@ async def test_a_call_that_is_cancelled_during_a_pass_harms_no_other(monkeypatch
     assert cancelled and len(answers) == 8
     for length, outputs in answers:
         np.testing.assert_array_equal(outputs["output_0"], program(ids(length))["output_0"])
+
+
+@pytest.mark.parametrize("fate", ["fails", "is cancelled"])
+async def test_a_call_that_leaves_a_pass_never_gives_its_arena_to_another(fate, monkeypatch):
+    """The pass goes on writing that call's rows, so the arena's next user would be corrupted."""
+    batched, token = (
+        mlrt.trace(encode, IDS).batched(max_delay=0.05),
+        trio.lowlevel.current_trio_token(),
+    )
+    prepare, give_back, abandoned, reused = SharedWeights.prepare, ArenaCache.give_back, [], []
+
+    def note_leaver(self, participants, *arguments):
+        for leaver in (x for x in participants if x.rows.max() == 6):
+            abandoned.append((leaver.arrays[0], len(reused)))
+            if fate == "is cancelled":
+                trio.from_thread.run_sync(scope.cancel, trio_token=token)
+                trio.from_thread.run(has_left.wait, trio_token=token)
+        return prepare(self, participants, *arguments)
+
+    async def leave():
+        with scope, pytest.raises(mlrt.KernelError) if fate == "fails" else nullcontext():
+            await batched.run(ids(6) + 50 * (fate == "fails"))
+        has_left.set()
+
+    monkeypatch.setattr(SharedWeights, "prepare", note_leaver)
+    monkeypatch.setattr(
+        ArenaCache, "give_back", lambda pool, x: (reused.append(x), give_back(pool, x))
+    )
+    for _ in range(3):
+        scope, has_left = trio.CancelScope(), trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(gather, batched, [ids(5), ids(7)])
+            nursery.start_soon(leave)
+    assert abandoned and reused
+    assert not any(x is arena for arena, since in abandoned for x in reused[since:])
 
 
 def generate(prompt, count):
@@ -303,6 +370,26 @@ async def test_a_dynamically_quantized_model_merges(tmp_path, passes):
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights"))
     onnx.save(model, tmp_path / "model.onnx")
     requests = [(floats(rows, 512) * rows,) for rows in (4, 5, 9)]
+    await assert_same_as_alone(mlrt.load(tmp_path / "model.onnx"), requests)
+    assert max(passes) > 1
+
+
+@pytest.mark.parametrize("columns", [1, 37])
+async def test_a_statically_quantized_model_merges(columns, tmp_path, passes):
+    import onnx
+
+    text = f"""<ir_version: 9, opset_import: ["": 17]>
+    g (uint8[batch, length, 501] x) => (uint8[batch, length, {columns}] y)
+        <float scale = {{0.002}}, uint8 zero = {{120}}, int8 none = {{0}}> {{
+        h = QLinearMatMul(x, scale, zero, first, scale, none, scale, zero)
+        y = QLinearMatMul(h, scale, zero, second, scale, none, scale, zero)
+    }}"""
+    model, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
+    for name, shape in {"first": (501, 601), "second": (601, columns)}.items():
+        weights = rng.integers(-20, 20, shape, np.int8)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    onnx.save(model, tmp_path / "model.onnx")
+    requests = [(rng.integers(0, 256, (1, length, 501), np.uint8),) for length in (4, 5, 9)]
     await assert_same_as_alone(mlrt.load(tmp_path / "model.onnx"), requests)
     assert max(passes) > 1
 
