@@ -86,7 +86,7 @@ class Routes:
                 return await self._infer(exchange)
             return await self._router(scope, receive, send)
         except HTTPException as error:
-            refusal = RequestError(error.status_code, error.detail)
+            refusal = RequestError(error.status_code, _routing_problem(error, scope))
             headers = Headers(error.headers).raw
             if scope["method"] == "POST":
                 self._service.metrics.record("", refusal.status, 0, 0)
@@ -207,6 +207,14 @@ class Routes:
 
     async def _model_control(self, request: Request) -> Response:
         raise no_model_control_error()
+
+
+def _routing_problem(error: HTTPException, scope: Scope) -> str:
+    """Say why the router refused a request. Its own message is only the name of the status."""
+    if allowed := Headers(error.headers).get("allow"):
+        return f"this route takes {allowed}, not {scope['method']}"
+    root = scope.get("root_path", "")
+    return f"there is no such route: for inference, POST to {root}/v2/models/NAME/infer"
 
 
 def _json(content: Any) -> Response:

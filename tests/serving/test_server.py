@@ -183,6 +183,8 @@ async def test_other_errors_have_the_protocols_form(caplog):
             status, body = await ask(service.port, *request)
             assert (status, list(body)) == (wanted, ["error"])
         assert (await metrics(service.port))["mlrt_requests_total", "404", ""] == 2
+        assert "POST to /v2/models/NAME/infer" in (await ask(service.port, "/"))[1]["error"]
+        assert "takes POST, not GET" in (await ask(service.port, INFER))[1]["error"]
     assert "app.slow failed" in caplog.text
 
 
