@@ -63,7 +63,8 @@ def serve(
         _repeated_option("NAME=F", "The exported function that a model enters at."),
     ] = None,
     max_batch_size: Annotated[
-        int | None, typer.Option(min=1, help="The most rows in a batch (32); 1 turns batching off.")
+        int | None,
+        typer.Option(min=1, help="The most calls or rows in a batch (32); 1 turns batching off."),
     ] = None,
     max_delay: Annotated[
         float | None,

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 
 from mlrt.api.program import Program, entries_of, first_entry, load, module_of
+from mlrt.costmodel.open_results import OpenResults
 from mlrt.errors import InputError, ProgramError
 from mlrt.ir import control, dim_labels
 from mlrt.plan import thresholds
@@ -20,6 +21,7 @@ from mlrt.serving.output_sizes import nominal_shapes
 from mlrt.serving.service import Service, Shapes
 from mlrt_ops.core import types
 
+_KEEPS_ITS_BATCHING = "keeps the batching options that it was saved with"
 _log = logging.getLogger("mlrt")
 
 
@@ -27,8 +29,8 @@ _log = logging.getLogger("mlrt")
 class ModelOptions:
     """The options of `mlrt serve` that apply to each model that it loads.
 
-    A model takes those keys of `pad` and `warm_up` that name its inputs or their dimensions. If
-    no option is about batching, a model is batched only where that pays.
+    A model takes those keys of `pad` and `warm_up` that name something in it. If no option is
+    about batching, a model is batched only where that pays.
     """
 
     functions: Mapping[str, str] = attrs.Factory(dict)
@@ -48,11 +50,16 @@ class ModelOptions:
         labels = _dimension_labels(program)
         pad = {label: fill for label, fill in self.pad.items() if label in labels}
         is_asked = pad or self.independent_kernels or self._batch_options()
-        if is_light := not is_asked and _is_light(program):
+        names, is_light = _warm_up_keys(program), False
+        if _batches_itself(program):
+            if pad:
+                raise ProgramError(f"{name} cannot be padded: it {_KEEPS_ITS_BATCHING}")
+            if is_asked:
+                _log.warning("%s %s", name, _KEEPS_ITS_BATCHING)
+        elif is_light := not is_asked and _is_light(program):
             _log.info("%s is not batched, since a request takes less time than batching it", name)
         elif self.max_batch_size != 1:
             program = self._with_batching(name, program, pad)
-        names = {*labels, *program.input_names}
         shapes = {key: shape for key, shape in self.warm_up.items() if key in names}
         model = service.prepare(name, version, program, shapes)
         model.is_too_light_to_batch = is_light
@@ -61,19 +68,15 @@ class ModelOptions:
     def check_used(self, models: Iterable[Model]) -> None:
         """Raise `InputError` if an option names something that none of `models` has."""
         programs = {model.name: model.program for model in models}
-        labels = set().union(*map(_dimension_labels, programs.values()))
-        inputs = {name for program in programs.values() for name in program.input_names}
         if unused := self.functions.keys() - programs.keys():
             raise InputError(f"--function: there is no model {min(unused)!r}")
-        for option, unused in (
-            ("--pad", self.pad.keys() - labels),
-            ("--warm-up", self.warm_up.keys() - labels - inputs),
+        for problem, given, keys_of in (
+            ("--pad: no input has a dimension", self.pad, _dimension_labels),
+            ("--warm-up: no input or dimension is named", self.warm_up, _warm_up_keys),
         ):
-            if unused:
-                raise InputError(
-                    f"{option}: no input has a dimension {min(unused)!r}; "
-                    f"there are {sorted(labels)}"
-                )
+            keys = set().union(*map(keys_of, programs.values()))
+            if unused := given.keys() - keys:
+                raise InputError(f"{problem} {min(unused)!r}; there are {sorted(keys)}")
 
     def _batch_options(self) -> dict[str, Any]:
         options = {"max_batch_size": self.max_batch_size, "max_delay": self.max_delay}
@@ -85,10 +88,7 @@ class ModelOptions:
         A model that cannot be batched is returned as it is, with a warning. If it was to be padded,
         that is an error instead.
         """
-        functions = module_of(program).bottom_up([first_entry(program).name])
         try:
-            if any(op.definition is control.BATCH for function in functions for op in function.ops):
-                raise ProgramError("it batches by itself, with the options that it was saved with")
             return program.batched(
                 **self._batch_options(),
                 pad=pad,
@@ -104,6 +104,18 @@ class ModelOptions:
                 raise ProgramError(f"{name} cannot be padded: {reason}") from None
             _log.warning("%s", one_line(f"{name} is served as it is: {reason}"))
             return program
+
+
+def _batches_itself(program: Program) -> bool:
+    functions = module_of(program).bottom_up([first_entry(program).name])
+    return any(op.definition is control.BATCH for function in functions for op in function.ops)
+
+
+def _warm_up_keys(program: Program) -> set[str]:
+    """Return the names of the inputs, and of the sizes of those and of its kernels' results."""
+    entry = first_entry(program)
+    results = OpenResults(entry.plan.op_ids([entry.name]))
+    return {*program.input_names, *_dimension_labels(program), *results.examples()}
 
 
 def _is_light(program: Program) -> bool:

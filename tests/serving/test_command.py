@@ -10,6 +10,7 @@ import mlrt
 from mlrt.cli import main
 from mlrt.extras import needs_extra
 from mlrt.serving import server
+from tests.helpers import floats
 
 
 def test_a_short_soak_that_sigterm_ends():
@@ -74,6 +75,29 @@ def test_models_are_batched_where_that_is_safe_and_pays(flags, batched, is_warne
     assert ("b is served as it is" in printed) == is_warned
 
 
+def test_a_saved_batched_program_warns_only_of_options_that_it_ignores(command, calls):
+    mlrt.load("apart.mlrt").batched().save("batched.mlrt")
+    assert command("a=batched.mlrt") == (0, "")
+    for flags, wanted in [("--max-delay 1", 0), ("--max-batch-size 1", 0), ("--pad n=0", 1)]:
+        status, printed = command(f"a=batched.mlrt {flags}")
+        assert status == wanted and "keeps the batching options" in printed
+
+
+def test_warm_up_takes_the_sizes_that_a_kernel_names(command, calls, templates):
+    table, spec = floats(96, 96), mlrt.TensorSpec(("candidates", "length"), "int64")
+    tokenize = mlrt.kernel("test.pairs", results=[spec])(lambda n: np.zeros((n, 30), np.int64))
+
+    def score(count):
+        return np.tanh(mlrt.nn.embedding(tokenize(count), table) @ table)
+
+    mlrt.trace(score, np.int64(0)).save("rank.mlrt")
+    assert command("a=rank.mlrt b=apart.mlrt --warm-up candidates=8 --warm-up length=40")[0] == 0
+    assert templates
+    templates.clear()
+    assert calls[0][0].catalog.served["a"].program(5)["output_0"].shape == (5, 30, 96)
+    assert not templates
+
+
 def test_the_log_level(command, calls):
     reason = "a is not batched, since"
     assert reason in command("a=apart.mlrt --log-level INFO")[1]
@@ -100,7 +124,7 @@ def test_an_empty_repository_waits_for_models(command, calls, tmp_path):
         ("a=apart.mlrt --timeout inf", "a timeout must be"),
         ("a=apart.mlrt --keep-alive 1e9", "a timeout must be"),
         ("a=apart.mlrt --function b=main", "there is no model 'b'"),
-        ("a=apart.mlrt --warm-up length=512", "--warm-up: no input has"),
+        ("a=apart.mlrt --warm-up length=512", "named 'length'; there are ['batch', 'n', 'x']"),
         ("a=apart.mlrt --warm-up x=1x2x3", "'x'"),
         ("--repository absent", "cannot read the repository"),
         ("", "nothing to serve"),
