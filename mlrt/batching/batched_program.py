@@ -70,8 +70,8 @@ def _infer_batch_axes(
     if not free_leading:
         ports = ", ".join(f"{port.name!r} is a {port.type}" for port in signature.params)
         raise signature.location.error(
-            f"@{signature.name} has no input whose first size is free to hold a batch: "
-            f"{ports or 'it takes none'}"
+            f"@{signature.name} has no input whose first size is free to hold a batch"
+            f"{' (a padded size cannot)' if padded else ''}: {ports or 'it takes none'}"
         )
     unnamed_leading = [index for index, shape in enumerate(shapes) if shape[:1] == (UNKNOWN,)]
     candidates = [

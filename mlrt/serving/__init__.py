@@ -1,4 +1,4 @@
-"""Serves programs over the Open Inference Protocol: `InferenceApp`, and the parts of `mlrt serve`.
+"""Serves programs over the Open Inference Protocol, as `mlrt serve` does.
 
 The glossary in docs/architecture.md defines the project's terms, such as *item*.
 """

@@ -61,6 +61,12 @@ class InferenceApp:
     ) -> None:
         if not isinstance(models, Mapping):
             raise InputError(f"models must map names to programs, not be a {type(models).__name__}")
+        for name, runnable in models.items():
+            if not isinstance(runnable, Runnable):
+                raise InputError(
+                    f"model {name!r} must be an mlrt.Program, as from mlrt.load, or a function "
+                    f"decorated with @mlrt.function, not {type(runnable).__name__}"
+                )
         limits = Limits(
             timeout=timeout,
             max_requests=max_requests,

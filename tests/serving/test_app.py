@@ -100,7 +100,7 @@ async def test_it_is_warm_before_its_first_request(monkeypatch):
     ("arguments", "message"),
     [
         ({"models": mlrt.function(np.negative)}, "must map names"),
-        ({"models": {"a": "model.onnx"}}, "must be an mlrt.Program"),
+        ({"models": {"a": "model.onnx"}}, "model 'a' must be an mlrt.Program"),
         ({"models": {"a/b": mlrt.function(np.negative, signatures=[(ROWS,)])}}, "a model's name"),
         ({"timeout": "1"}, "a timeout must be"),
         ({"max_requests": 0}, "max_requests must be"),
