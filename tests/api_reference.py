@@ -105,6 +105,7 @@ def signature(name, definition, is_method=False):
     end = ")" if inspect.isclass(definition) else f") -> {original.return_annotation}"
     if len(line := start + ", ".join(parts) + end) > WIDTH:
         line = "\n".join([start, *(f"    {part}," for part in parts), end])
+    line = re.sub(r"\b_(?=[A-Z][a-z])", "", line)  # Type variables are private, as `_Result` is.
     return f"```text\n{line}\n```"
 
 
@@ -123,7 +124,7 @@ def members(cls, exported):
 
 
 def class_entry(name, cls, exported):
-    if "Args:" in cls.__doc__:  # Users do not construct the others.
+    if re.search("Args:|Raises:", cls.__doc__):  # Users do not construct the others.
         yield signature(name, cls)
     if bases := [base for base in cls.__bases__ if base in exported or issubclass(base, Exception)]:
         names = [link(exported[x], x) if x in exported else f"`{x.__name__}`" for x in bases]
