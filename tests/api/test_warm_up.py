@@ -1,13 +1,22 @@
 """`warm_up` makes the plans of later calls, and does nothing else."""
 
+import weakref
+
 import numpy as np
 import pytest
 
 import mlrt
+from mlrt.runtime import engine
 from tests.helpers import I64, assert_same, floats
 
 W = floats(96, 96, seed=1) / 10
 ROWS = mlrt.TensorSpec(("rows", 96), "float32")
+
+
+@pytest.fixture(autouse=True)
+def no_other_runtimes(monkeypatch):
+    """`warm_up` plans for every open runtime, so hide those that other tests have left."""
+    monkeypatch.setattr(engine, "_engines", weakref.WeakSet())
 
 
 def layers(x):

@@ -15,6 +15,7 @@ from tests.fuzzing import large_programs
 
 @pytest.mark.skipif(sys.platform != "linux", reason="its caps need Linux")
 def test_only_mlrt_errors_come_out():
+    pytest.importorskip("tensorboard", reason="the fuzzer needs the saved-model extra")
     command = [sys.executable, "-m", "tests.fuzzing", "300", str(len(large_programs.TEXTS))]
     process = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
