@@ -23,6 +23,7 @@ ALL = [
     "tracing",
     "numpy_functions",
     "onnx_layers",
+    "onnx_operators",
     "quantized",
     "detection",
     "trees",
