@@ -46,6 +46,10 @@ from mlrt_ops.lowering.views import Sizes, View, dense_strides
 _MAX_ASSUMED_LENGTH = 1024
 _UNGIVEN_SIZE = 128  # The bound on a size that the user does not give, unless it is a batch's.
 _MAX_CALLS = 32  # For one shape that the user gives.
+_ID_DTYPES = tuple(
+    map(np.dtype, ("int32", "int64", "uint32"))
+)  # Narrower ones are pixels or sound.
+_CHANNELS = (1, 3, 4)  # The last size of an image.
 
 
 def warm_up(entries: Sequence[Entry], question: Question) -> None:
@@ -140,17 +144,24 @@ def _results_up_to(scenario: Scenario) -> Iterator[Scenario]:
 def _with_short_ids(
     entry: Entry, inputs: Sequence[AbstractValue], length: int
 ) -> list[AbstractValue] | None:
-    """Return `inputs` with each open last axis of integers cut to `length`, if any can be.
+    """Return `inputs` with their rows of token ids, and any masks, cut to `length`.
 
-    Those axes have to be equal, as for ids and their mask. In a decoder's step they are not.
+    Returns None unless there are such rows, all of one greater length. A decoder's step has two.
     """
+    rows: dict[int, TensorType] = {}  # The declared types whose last axis is open, by position.
+    for position, (port, value) in enumerate(zip(entry.signature.params, inputs, strict=True)):
+        shape = port.type.shape if isinstance(port.type, TensorType) else ()
+        is_one_per_row = types.shape_of(value.type) == (1,)  # Such as a user's id.
+        if shape and not isinstance(shape[-1], int) and not is_one_per_row:
+            rows[position] = cast(TensorType, port.type)
+    ids = [type for type in rows.values() if type.dtype in _ID_DTYPES]
+    labels = {dim_labels.label_of(type.shape[-1]) for type in ids} - {None}
     call, sizes = list(inputs), set()
-    for position, port in enumerate(entry.signature.params):
-        is_ids = isinstance(port.type, TensorType) and port.type.dtype.kind in "iub"
-        if is_ids and (declared := types.shape_of(port.type)) and not isinstance(declared[-1], int):
+    for position, type in rows.items():
+        if type.dtype.kind in "iub" or dim_labels.label_of(type.shape[-1]) in labels:
             sizes.add(types.shape_of(call[position].type)[-1])
-            call[position] = with_size(call[position], len(declared) - 1, length)
-    return call if len(sizes) == 1 and cast(int, sizes.pop()) > length else None
+            call[position] = with_size(call[position], len(type.shape) - 1, length)
+    return call if ids and len(sizes) == 1 and cast(int, sizes.pop()) > length else None
 
 
 def _plan_call(
@@ -203,14 +214,16 @@ class _Compiler(ControlInterpreter):
     compiles, has_assumed_length = True, False
 
     def open_type(self, type: Type, scope: Scope) -> Type:
-        """Take the last unknown size, such as a length, to be `assumed_length`."""
+        """Take each unknown size to be `assumed_length`, except a batch's beside another."""
         if isinstance(type, TensorType):
             shape = [dims.substitute(dim, scope.sizes) for dim in type.shape]
             if unknown := [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]:
                 self.has_assumed_length = self.has_guessed = True
-                axis = unknown[-1]
-                assumed = (*type.shape[:axis], self.assumed_length, *type.shape[axis + 1 :])
-                return TensorType(type.dtype, assumed)
+                is_image = len(shape) == 3 and shape[-1] in _CHANNELS
+                if unknown[0] == 0 and len(unknown) > 1 and not is_image:
+                    del unknown[0]
+                assumed = dict(enumerate(type.shape)) | dict.fromkeys(unknown, self.assumed_length)
+                return TensorType(type.dtype, tuple(assumed.values()))
         return type
 
     def try_region(

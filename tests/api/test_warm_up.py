@@ -89,6 +89,36 @@ def test_a_query_of_a_few_tokens_is_not_planned_afterwards(has_tokenizer, shapes
     assert not templates
 
 
+def test_short_ids_are_planned_with_their_mask_and_beside_an_id_for_each_row(templates):
+    def embed(ids, mask, user):
+        return layers(mlrt.nn.embedding(ids, W) * mask[..., None] + mlrt.nn.embedding(user, W))
+
+    specs = [mlrt.TensorSpec(("batch", "length"), dtype) for dtype in ("int64", "float32")]
+    program = mlrt.trace(embed, *specs, mlrt.TensorSpec(("users",), "int64"))
+    program.warm_up()
+    templates.clear()
+    program([[1, 2, 3]], [[1, 1, 0]], [7])
+    assert not templates
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_pixels_and_sound_are_not_taken_for_token_ids(dtype, templates):
+    spec = mlrt.TensorSpec((1, "width"), dtype)
+    mlrt.trace(lambda x: layers(x.astype(np.float32)[..., None] * W[0]), spec).warm_up()
+    assert len(templates) == 2  # Up to 16, and up to 128.
+
+
+@pytest.mark.parametrize("shape", [("height", "width", 3), (1, "height", "width", 3)])
+def test_an_image_from_a_kernel_is_planned_for_all_of_its_sizes(shape, templates):
+    image = floats(*shape[:-3], 40, 50, 3)
+    decode = mlrt.kernel("test.decode", results=[mlrt.TensorSpec(shape, "float32")])(lambda: image)
+    program = mlrt.trace(lambda: layers(decode() @ W[:3]))
+    program.warm_up()
+    templates.clear()
+    program()
+    assert not templates
+
+
 def test_no_kernel_runs_and_no_variable_changes(templates):
     calls, total = [], mlrt.Variable(floats(96))
     log = mlrt.kernel("test.log", results=[ROWS])(lambda x: calls.append(x) or x)
