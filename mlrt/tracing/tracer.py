@@ -225,7 +225,10 @@ class Tracer(NDArrayOperatorsMixin):
         # np.zeros and np.empty convert their shape before they look at `like=`, and then dispatch
         # with the original shape. So they get a dummy, and the error waits in `unclaimed_sizes`:
         # it fails the trace unless the dispatch takes it back.
-        if "like" not in keywords_of_call(sys._getframe(1)):
+        caller = sys._getframe(1)
+        if caller.f_code is np.tri.__code__ and caller.f_locals["like"] is not None:
+            raise TypeError  # Since NumPy 2.5, np.tri tries this first, and then dispatches.
+        if "like" not in keywords_of_call(caller):
             self._raise_not_a_number()
         current().trace.unclaimed_sizes.append(trace_error(*_NOT_A_NUMBER))
         return 0

@@ -197,6 +197,18 @@ class Bytecode:
             return str(keywords[-1 - depth])
         return instruction.argument - 1 - depth if 0 <= depth < instruction.argument else None
 
+    def constant_at(self, index: int, depth: int) -> Any:
+        """The constant that is `depth` below the stack's top at `index`, or None if not known."""
+        for previous in reversed(range(1, index)):
+            instruction = self.instructions[previous]
+            if instruction.jump or self.instructions[previous - 1].jump:
+                break
+            if depth == 0:
+                is_constant = instruction.name in ("LOAD_CONST", "LOAD_SMALL_INT")
+                return instruction.argument if is_constant else None
+            depth -= instruction.effect
+        return None
+
     def loads(self, name: str, argument: str) -> list[int]:
         """The instructions with this name and argument that may have run."""
         return [

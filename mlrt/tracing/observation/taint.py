@@ -210,6 +210,8 @@ class TaintAnalysis:
             return result._replace(item=instruction.argument - 1 - taint.depth)
         if name == "BUILD_CONST_KEY_MAP":  # The instruction before it loads the tuple of keys.
             return result._replace(item=bytecode.instructions[taint.pc - 1].argument[-taint.depth])
+        if name == "BUILD_MAP" and taint.depth % 2 == 0:  # A value, with its key just below it.
+            return result._replace(item=self._constant_key(taint, taint.depth + 1))
         if name in ("BUILD_LIST", "BUILD_SET", "BUILD_MAP"):
             return result._replace(item=_SOME_ITEM)
         if taint.item is _WHOLE:
@@ -229,10 +231,9 @@ class TaintAnalysis:
         selects = instruction.is_subscript or name.startswith(("UNPACK_", "LOAD_"))
         return result._replace(item=_SOME_ITEM, is_certain=taint.is_certain and not selects)
 
-    def _constant_key(self, taint: _Taint) -> Any:
-        """The `k` of a subscript `c[k]`: a constant string or index from 0, else `_SOME_ITEM`."""
-        load = self._graph.bytecode(taint.code).instructions[taint.pc - 1]
-        key = load.argument if load.name in ("LOAD_CONST", "LOAD_SMALL_INT") else None
+    def _constant_key(self, taint: _Taint, depth: int = 0) -> Any:
+        """The key at this depth, if it is a constant string or index from 0, else `_SOME_ITEM`."""
+        key = self._graph.bytecode(taint.code).constant_at(taint.pc, depth)
         return key if type(key) is str or (type(key) is int and key >= 0) else _SOME_ITEM
 
     def _step_store(self, taint: _Taint, instruction: Instruction) -> Iterator[_Taint]:
