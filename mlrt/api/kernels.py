@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
+from mlrt import introspection
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.api.untraced_kernels import call_untraced
 from mlrt.errors import ProgramError
@@ -161,7 +162,7 @@ class _KernelFunction:
             return call_untraced(self._definition, invoke, check, CallSite.of_caller())
         if kwargs:
             try:
-                bound = inspect.signature(self.__wrapped__).bind(*args, **kwargs)
+                bound = introspection.signature(self.__wrapped__).bind(*args, **kwargs)
             except (TypeError, ValueError) as error:
                 raise recorder.refuse(f"{self._definition.name}: {error}") from None
             if bound.kwargs:
@@ -180,7 +181,7 @@ class _KernelFunction:
 def _arity(function: Callable[..., Any]) -> tuple[int, int | None]:
     """Return the fewest and the most positional arguments of `function`. None means no limit."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(introspection.signature(function).parameters.values())
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return 0, None
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

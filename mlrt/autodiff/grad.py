@@ -8,6 +8,7 @@ import keyword
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlrt import introspection
 from mlrt.api.program import Program, unplaced_entries
 from mlrt.api.specs import TensorSpec
 from mlrt.api.variables import Variable, current_values
@@ -210,7 +211,7 @@ def _positional_names(function: Callable[..., Any]) -> list[str]:
     if isinstance(function, Program):
         return list(function.input_names)
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = introspection.signature(function).parameters.values()
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return []
     return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

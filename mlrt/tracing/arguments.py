@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt import introspection
 from mlrt.api.lists import TensorList
 from mlrt.api.specs import TensorSpec, type_of_spec
 from mlrt.errors import InputError, escape_controls
@@ -160,7 +161,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     if not callable(function):
         raise InputError(f"only a function can be traced, not a {type(function).__name__}")
     try:
-        return inspect.signature(function)
+        return introspection.signature(function)
     except (TypeError, ValueError):  # Some built-in functions have none.
         return None
 

@@ -6,13 +6,13 @@ that have rows, then the captured values, which all the calls share, then the fi
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import attrs
 
+from mlrt import introspection
 from mlrt.api.program import Program
 from mlrt.batching.batch_axis import SHARED
 from mlrt.batching.options import Pad, batch_attributes, fill_constants
@@ -139,7 +139,7 @@ def _operand_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names by which `pad` knows the operands: the parameters' names, or else positions."""
     try:
         input_names = function.input_names if isinstance(function, Program) else ()
-        names = input_names or inspect.signature(function).parameters
+        names = input_names or introspection.signature(function).parameters
     except (TypeError, ValueError):
         names = ()
     return [*names, *map(str, range(len(names), count))][:count]

@@ -7,7 +7,6 @@ their paths, and errors that are mlrt's.
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
 import re
 import tempfile
@@ -19,6 +18,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from mlrt import introspection
 from mlrt.api.program import Program
 from mlrt.errors import InputError, ProgramError, abridge, escape_controls
 from mlrt.extras import needs_extra
@@ -75,7 +75,7 @@ def from_torch(module: Any, /, *examples: Any, dynamic_shapes: Any = None) -> Pr
 
 def _bind(module: Any, examples: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return the examples as arguments by position and by keyword, in the parameters' order."""
-    signature, args, kwargs = inspect.signature(module.forward), tuple(examples), {}
+    signature, args, kwargs = introspection.signature(module.forward), tuple(examples), {}
     if args and isinstance(last := args[-1], Mapping) and last:
         unbound = list(signature.parameters)[len(args) - 1 :]
         if set(last) <= set(unbound):

@@ -131,7 +131,8 @@ def help_text(function):
 def test_inspect_and_help_show_the_python_function(decorate):
     for function in (decorate(scale), decorate(scale).with_options(timeout=1)):
         assert inspect.signature(function) == inspect.signature(scale)
-        assert f"scale{inspect.signature(scale)}\n    Multiply by a factor." in help_text(function)
+        assert help_text(function).splitlines()[2:4] == help_text(scale).splitlines()[2:4]
+        assert "Multiply by a factor." in help_text(function)
 
 
 def test_inspect_and_help_show_a_method():
@@ -143,3 +144,17 @@ def test_inspect_and_help_show_a_method():
 
 def test_function_can_be_subscripted_at_run_time():
     assert mlrt.Function[[np.ndarray], float].__origin__ is mlrt.Function
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_annotations_may_use_names_that_only_a_type_checker_has():
+    @mlrt.kernel("test.double", results=[mlrt.TensorSpec((), "float64")])
+    def double(x: Absent) -> Absent:  # noqa: F821
+        return x * 2
+
+    def square(x: Absent) -> Absent:  # noqa: F821
+        return x * x
+
+    x = np.float64(3)
+    assert mlrt.function(square)(x) == 9 and mlrt.grad(square)(x) == 6
+    assert mlrt.function(lambda x: double(x=x))(x) == 6

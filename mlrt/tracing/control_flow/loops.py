@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlrt import introspection
 from mlrt.ir import control
 from mlrt.ir.graph import Value
 from mlrt.tracing import size_names, untraced
@@ -66,7 +67,7 @@ def _check_takes_state(function: Callable[..., Any], role: str) -> None:
     check_functions(function)
     if inspect.isfunction(function):
         try:
-            inspect.signature(function, follow_wrapped=False).bind(None)
+            introspection.signature(function, follow_wrapped=False).bind(None)
         except TypeError:
             raise usage_error(
                 f"the {role} of mlrt.while_loop takes the whole state as its one argument; "
