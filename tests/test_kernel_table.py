@@ -137,6 +137,7 @@ def page():
 
 
 @pytest.mark.skipif(not hasattr(np, "matvec"), reason="the table lists functions of NumPy 2.2")
+@pytest.mark.skipif("?->?" in np.positive.types, reason="a later NumPy accepts more dtypes")
 def test_the_table_is_current():
     assert PAGE.read_text("utf-8") == page(), f"{PAGE.name} is stale: run `{COMMAND}`"
 
