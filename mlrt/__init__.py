@@ -12,7 +12,8 @@ from mlrt.api.futures import Future, Promise
 from mlrt.api.items import AsyncItems, Items
 from mlrt.api.kernels import kernel
 from mlrt.api.lists import TensorList
-from mlrt.api.program import Program, load, parse
+from mlrt.api.loading import load, parse
+from mlrt.api.program import Program
 from mlrt.api.queues import Queue
 from mlrt.api.runtime import Runnable, Runtime, open_runtime
 from mlrt.api.specs import TensorSpec

@@ -10,7 +10,8 @@ from typing import Any
 
 import attrs
 
-from mlrt.api.program import Program, entries_of, first_entry, load, module_of
+from mlrt.api.loading import load
+from mlrt.api.program import Program, entries_of, first_entry, module_of
 from mlrt.costmodel.open_results import OpenResults
 from mlrt.errors import InputError, ProgramError
 from mlrt.ir import control, dim_labels
