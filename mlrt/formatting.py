@@ -115,5 +115,5 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> l
 
 def section(title: str, lines: Sequence[str], omitted: int = 0) -> list[str]:
     """Return `lines` under a title, with a note if `omitted` rows were left out."""
-    footer = [f"  and {omitted:,} more; --json has them all"] if omitted > 0 else []
+    footer = [f"  and {omitted:,} more; the JSON has them all"] if omitted > 0 else []
     return ["", *paragraph(title), *lines, *footer]

@@ -46,9 +46,8 @@ from mlrt_ops.lowering.views import Sizes, View, dense_strides
 _MAX_ASSUMED_LENGTH = 1024
 _UNGIVEN_SIZE = 128  # The bound on a size that the user does not give, unless it is a batch's.
 _MAX_CALLS = 32  # For one shape that the user gives.
-_ID_DTYPES = tuple(
-    map(np.dtype, ("int32", "int64", "uint32"))
-)  # Narrower ones are pixels or sound.
+# Narrower integers are pixels or sound, and not token ids.
+_ID_DTYPES = tuple(map(np.dtype, ("int32", "int64", "uint32")))
 _CHANNELS = (1, 3, 4)  # The last size of an image.
 
 
