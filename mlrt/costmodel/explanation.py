@@ -204,13 +204,13 @@ def _describe_ops(region: Region) -> str:
 def _region_table(regions: Sequence[Region]) -> list[str]:
     by_cost = sorted(range(len(regions)), key=lambda i: (_has_cost(regions[i]), -regions[i].cost_s))
     listed = sorted(by_cost[:_MAX_LISTED_REGIONS])
-    total_s = sum(region.cost_s for region in regions)
+    total_s, are_all_known = sum(x.cost_s for x in regions), all(map(_has_cost, regions))
     rows = [
         (
             str(index + 1),
             region.device if (region := regions[index]).backend == Backend.XLA else region.backend,
             formatting.duration(region.cost_s * 1e9) if _has_cost(region) else "?",
-            formatting.share(region.cost_s, total_s),
+            formatting.share(region.cost_s, total_s) if are_all_known else "?",
             _describe_ops(region),
             formatting.short_location(region.location),
         )

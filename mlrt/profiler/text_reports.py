@@ -212,11 +212,13 @@ def _subject(summary: Summary) -> list[str]:
 
 
 def _findings(summary: Summary) -> list[str]:
-    lines = []
+    lines, advised = [], set()
     for finding in summary["findings"]:
         text = paragraph(f"{' ' * 4}{finding['text']}", " " * 4)  # It hangs by eight columns.
         lines += [f"  {finding['share']:4.0%}{text[0][6:]}", *text[1:]]
-        lines += paragraph(f"{' ' * 4}Try: {finding['advice']}", " " * 4)
+        if finding["advice"] not in advised:
+            advised.add(finding["advice"])
+            lines += paragraph(f"{' ' * 4}Try: {finding['advice']}", " " * 4)
     return section("Findings, by their share of the latency", lines) if lines else []
 
 
