@@ -8,13 +8,25 @@ import trio
 
 import mlrt
 from mlrt_scheduler import urgency
+from mlrt_scheduler.stalls import KernelRun
 from tests.helpers import I64
+
+_desk_names = set()
 
 
 @pytest.fixture
 def no_fair_turns(monkeypatch):
     """Fair turns go by real time, so on a busy host one could change the order that a test sees."""
     monkeypatch.setattr(urgency, "FAIR_SHARE", 0)
+
+
+@pytest.fixture
+def desks_never_stall(monkeypatch):
+    """On a slow host the pool would take an occupied `Desk` for a stall, and add a thread."""
+    sample = KernelRun.sample
+    monkeypatch.setattr(
+        KernelRun, "sample", lambda run, thread: run.name in _desk_names or sample(run, thread)
+    )
 
 
 async def until(condition):
@@ -29,6 +41,7 @@ class Desk:
 
     def __init__(self, cost_s=0.001, pure=False, name="app.serve"):
         self.log, self.open = [], threading.Event()
+        _desk_names.add(name)
 
         @mlrt.kernel(name, results=[I64], cost=cost_s * 1e9, pure=pure)
         def serve(x):

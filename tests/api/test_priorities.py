@@ -21,6 +21,8 @@ from tests.faults import handling
 from tests.helpers import I64, floats
 from tests.urgency_fixtures import Desk, until
 
+pytestmark = pytest.mark.usefixtures("desks_never_stall")
+
 W = floats(96, 96) / 10
 ENDLESS = 4_000_000  # Trips, which take minutes.
 

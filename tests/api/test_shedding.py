@@ -15,7 +15,7 @@ from tests.batching.test_urgency import batched_desk
 from tests.helpers import I64, floats
 from tests.urgency_fixtures import Desk, until
 
-pytestmark = pytest.mark.usefixtures("no_fair_turns")
+pytestmark = pytest.mark.usefixtures("no_fair_turns", "desks_never_stall")
 MINUTE = 60
 
 
