@@ -8,7 +8,7 @@ from mlrt.batching import batch_queue, batcher
 from tests.batching.test_request_queue import ANY_ROWS, ROWS, Remote
 from tests.urgency_fixtures import Desk, until
 
-pytestmark = pytest.mark.usefixtures("no_fair_turns")
+pytestmark = pytest.mark.usefixtures("no_fair_turns", "desks_never_stall")
 
 
 def batched_desk(desk, cost=1e6, **options):
