@@ -11,7 +11,6 @@ from mlrt.frontends.file_kinds import as_path
 from mlrt.frontends.output_selection import OutputSelection
 from mlrt.frontends.trainable import TrainableWeights
 from mlrt.loading import LoadOptions, compile_file, compile_text
-from mlrt.option_checks import check_flag
 from mlrt_ops.host.garbage import collector_paused, trim_heap
 
 # Loading a program of fewer ops frees too little memory to be worth a walk of the heap.
@@ -54,7 +53,7 @@ def load(
     options = LoadOptions(
         TrainableWeights(trainable),
         parse_input_shapes({} if shapes is None else shapes),
-        check_flag("mmap", mmap),
+        mmap,
         outputs=OutputSelection.parse(outputs),
     )
     module = compile_file(as_path(path), options)

@@ -111,7 +111,7 @@ class Engine:
         if max_queued and max_in_flight is None:
             raise InputError("max_queued needs max_in_flight: without it, no call is ever queued")
         self.feedback: Feedback | None = None
-        if check_flag("feedback", feedback):
+        if feedback:
             from mlrt.runtime import feedback as feedback_module  # Slow to import, and seldom used.
 
             self.feedback = feedback_module.Feedback(lambda: self.choose is not None)

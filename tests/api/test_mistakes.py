@@ -72,8 +72,6 @@ async def test_a_wait_refuses_a_timeout_that_is_no_number(timeout):
         (lambda: NEGATE(None, {"x": 1}), "give the dict of inputs alone"),
         (lambda: NEGATE(["y"], {"x": 1}), "give the dict of inputs alone"),
         (lambda: NEGATE(1, keep_on_device=True), r"with_options\(keep_on_device"),
-        (lambda: mlrt.load("model.onnx", mmap="no"), "mmap must be True or False"),
-        (lambda: mlrt.open_runtime(feedback="no"), "feedback must be True or False"),
     ],
 )
 def test_a_wrong_argument_is_named(mistake, message):
