@@ -243,7 +243,7 @@ def _pack_leaves(forest: Forest[Array], layout: _Layout, targets: int, words: Ar
     neutral = 0 if kernel.combine == "sum" else np.nan  # The weight of the empty leaves' entry.
     entries = TreeEntry(
         weight=np.append(forest.weights[kept], kernel.dtype.type(neutral)).view(words.dtype),
-        target=np.append(forest.targets[kept], 0),
+        target=np.pad(forest.targets[kept], (0, 1)),
         is_last=np.diff(owners, append=[leaves, leaves + 1]) != 0,
     )
     for field, column in enumerate(entries):

@@ -49,7 +49,7 @@ class XlaDevice:
 
     def __init__(self, name: str, handle: Any) -> None:
         self.name, self.handle = name, handle
-        self.sharding = jax.sharding.SingleDeviceSharding(handle)
+        self.sharding = jax.sharding.make_single_device_sharding(handle)
         self.shares_host_memory = handle.platform == "cpu"
         self._weights: weakref.WeakValueDictionary[Hashable, DeviceTensor] = (
             weakref.WeakValueDictionary()

@@ -9,7 +9,9 @@ from mlrt_ops.host import blas
 from tests.helpers import check, floats, function_of
 
 
-def test_blas_is_limited_only_while_in_use():
+def test_blas_is_limited_only_while_in_use(monkeypatch):
+    monkeypatch.setattr(blas.one_thread, "_libraries", None)  # Other tests may have loaded SciPy's.
+
     def blas_threads():
         return {
             entry["num_threads"]

@@ -1,4 +1,5 @@
 import platform
+import sys
 
 import pytest
 
@@ -6,6 +7,7 @@ from tests.faults import run_script
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.skipif("free-threading" in sys.version, reason="its objects are not on that heap")
 def test_free_pages_below_a_live_block_are_given_back():
     process = run_script("""
         from mlrt_ops.host.garbage import trim_heap

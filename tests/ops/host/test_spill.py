@@ -62,7 +62,7 @@ def test_a_file_has_no_name_and_no_descriptor_and_goes_with_its_last_view(spill_
 @pytest.mark.parametrize("across_file_systems", [False, True])
 def test_a_range_of_a_file_is_copied(source, monkeypatch, across_file_systems):
     if across_file_systems:
-        monkeypatch.setattr(os, "copy_file_range", refuse(errno.EXDEV))
+        monkeypatch.setattr(os, "copy_file_range", refuse(errno.EXDEV), raising=False)
     copy = spill.file_range(source, 13, 200_001)
     source.truncate(0)
     assert copy == DATA[13:200_014] and copy.readonly
