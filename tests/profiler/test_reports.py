@@ -23,7 +23,7 @@ def pipeline():
     return mlrt.trace(lambda x: np.sort(np.tanh(split(x) @ WEIGHTS) @ WEIGHTS), np.float32(0))
 
 
-def profile_of(program, *inputs):
+def profile_calls(program, *inputs):
     with mlrt.profile() as profile:
         for x in inputs:
             program.run_sync(x)
@@ -33,7 +33,7 @@ def profile_of(program, *inputs):
 def test_the_prediction_has_the_sizes_that_a_kernel_chose(ideal):
     program = pipeline()
     for tokens in (20, 900):
-        profile = profile_of(program, np.float32(tokens))
+        profile = profile_calls(program, np.float32(tokens))
         workers = profile.to_dict()["workers"]
         told = mlrt.cost(program, shapes={"tokens": tokens}, workers=workers).predicted_s
         assert profile.predicted_s == approx(told, rel=0.01)
@@ -46,14 +46,14 @@ def test_the_prediction_has_the_sizes_that_the_data_chose(ideal):
     def product_s(selected):
         x = np.zeros((2000, 256), np.float32)
         x[:selected] = 1
-        kernels = profile_of(program, x).to_dict()["kernels"]
+        kernels = profile_calls(program, x).to_dict()["kernels"]
         return next(x["predicted_s"] for x in kernels if x["name"] == "np.matmul")
 
     assert product_s(1600) > 10 * product_s(50)
 
 
 def test_regions_and_the_spread_of_shapes():
-    profile = profile_of(pipeline(), *np.float32([300, 300, 100, 200]))
+    profile = profile_calls(pipeline(), *np.float32([300, 300, 100, 200]))
     summary = profile.to_dict()
     regions = {x["backend"]: (x["ops"], x["reason"]) for x in summary["regions"]}
     assert regions["native"] == (["np.matmul", "np.tanh", "np.matmul"], None)
