@@ -10,7 +10,7 @@ from mlrt.profiler import records, text_reports
 from mlrt.profiler.findings import findings_of
 from mlrt.profiler.kernel_groups import group_kernels
 from tests.helpers import floats
-from tests.profiler.programs import MS, profile_of
+from tests.profiler.programs import MS
 
 WEIGHTS = floats(256, 256) / 16
 
@@ -190,7 +190,9 @@ def test_two_models_with_the_same_names_have_groups_of_their_own():
 
 
 def test_advice_that_several_findings_share_is_printed_once():
-    summary = profile_of().to_dict()
+    with mlrt.profile() as profile:
+        mlrt.trace(np.sort, floats(4))(floats(4))
+    summary = profile.to_dict()
     finding = {"kind": "io", "share": 0.3, "text": "It waited.", "advice": "Wait less."}
     printed = text_reports.format_profile(summary | {"findings": [finding] * 3})
     assert (printed.count("It waited."), printed.count("Wait less.")) == (3, 1)
