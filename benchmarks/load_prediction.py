@@ -30,9 +30,9 @@ from mlrt.costmodel.replay import Workload
 from mlrt.profiler import measured_costs
 
 LOADS = (0.4, 0.75)
-TURN_S, TURNS = 1.5, 4  # For each load. The cases take turns, since the machine's speed drifts.
+TURN_S, TURNS = 1.25, 4  # For each load. The cases take turns, since the machine's speed drifts.
 CAPACITY_S = 0.6
-PROFILE_S = 0.5
+PROFILE_S = 1.0
 
 
 class Case(NamedTuple):
@@ -113,8 +113,8 @@ async def requests_at(case: Case, rate: float, seed: int) -> list[tuple[float, f
 
 
 async def profile_of(case: Case) -> mlrt.Profile:
-    """Profile calls that are made one at a time, as `mlrt profile` does."""
-    async with mlrt.open_runtime(case.workers) as runtime:
+    """Profile calls that are made one at a time, as `mlrt profile --workers 1` does."""
+    async with mlrt.open_runtime(1) as runtime:
         with mlrt.profile():
             await runtime.run(case.program, case.inputs)
         with mlrt.profile() as profile:

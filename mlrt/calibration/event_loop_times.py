@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import statistics
 from collections import defaultdict
 from time import perf_counter_ns, thread_time_ns
@@ -33,6 +34,7 @@ _TIMER_TICK_S = 0.001  # Event loops round their timeouts up to this, so pauses 
 # Bytes, and how often they are read. Both outlast the event loop's work for a call.
 _SWEEP_SIZES = {"warm": (32 << 10, 600), "cold": (32 << 20, 1)}
 _BATCH_SIZE = 2
+_CROWDED_CPUS, _CROWDED_CLIENTS, _CROWDED_TURNS = 2, 6, 4
 
 
 class _Moment(NamedTuple):
@@ -78,6 +80,35 @@ class EventLoopTimer:
 
     def measure(self) -> None:
         trio.run(self._measure)
+        if hasattr(os, "sched_setaffinity"):
+            self._measure_crowded()
+
+    def _measure_crowded(self) -> None:
+        """Time calls with a worker on each CPU that the loop may use. Workers inherit its CPUs."""
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cpus := sorted(allowed)[:_CROWDED_CPUS])
+        engine = Engine(len(cpus))
+        try:
+            for name, sweep in self._sweeps.items():
+                self._times[f"{name} crowded"].append(trio.run(self._time_lost, engine, sweep))
+        finally:
+            engine.pool.close()
+            os.sched_setaffinity(0, allowed)
+
+    async def _time_lost(self, engine: Engine, sweep: _Sweep) -> float:
+        """Return the time for each call that workers which always have a job spend outside it."""
+
+        async def client() -> None:
+            for _ in range(_CROWDED_TURNS):
+                await engine.run(first_entry(sweep.alone), (self._row,), {}, None)
+
+        async with trio.open_nursery() as nursery:
+            for _ in range(_CROWDED_CLIENTS):
+                nursery.start_soon(client)
+        workers = engine.pool.size
+        runs, sweep.runs = sweep.runs[workers:-workers], []  # Without the start and the end.
+        period_ns = (runs[-1][1].wall - runs[0][1].wall) / (len(runs) - 1)
+        return workers * period_ns - statistics.fmean(end.cpu - start.cpu for start, end in runs)
 
     async def _time(self, program: Program, calls: int = 1) -> float:
         """Return the time of so many concurrent calls."""
@@ -141,5 +172,6 @@ class EventLoopTimer:
             batch_ns = max(call_ns, ns[f"{name} between batches"] - known_ns)
             turn_ns = ns[f"{name} around a turn"] - ns[f"{name} around"] - rates["member"]
             steps = {"job": job_ns, "wake": wake_ns, "batch": batch_ns, "member_wake": turn_ns}
+            steps["crowded"] = ns.get(f"{name} crowded", 0) - job_ns - wake_ns - own_ns - call_ns
             rates |= {f"{name}_{step}": step_ns for step, step_ns in steps.items()}
         return {f"loop.{name}": round(max(0, rate)) for name, rate in rates.items()}

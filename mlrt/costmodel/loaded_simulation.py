@@ -24,6 +24,7 @@ class LoopCosts(NamedTuple):
     batch: float  # On the loop, to start a batch and to deliver its results.
     job: float  # On a worker, between two jobs.
     wake: float  # On a thread that has slept, while its core wakes and its code returns to cache.
+    crowded: float  # What `call` grows by, if the loop wakes on a core that a worker was using.
     timer: float  # How late the loop's timers are.
 
     @staticmethod
@@ -41,6 +42,7 @@ class LoopCosts(NamedTuple):
             batch=interpolated("batch"),
             job=interpolated("job"),
             wake=rates["loop.inline_wake"] if is_inline else interpolated("wake"),
+            crowded=interpolated("crowded"),
             timer=rates["loop.timer"],
         )
 
@@ -53,8 +55,10 @@ class LoadedSimulation(Simulation):
         self.events = deque(maxlen=0)
         self.costs, self._has_spare_core = costs, cores > workers
         self._last_active: defaultdict[int, float] = defaultdict(float)  # By thread.
+        self.half_of_call = Busy(costs.call / 2)  # The loop's work before a call's own, or after.
         self._last_computed = 0.0
         self._preempted_ns = 0.0  # Taken from the workers, and not yet added to a kernel's time.
+        self._crowded_halves = 0  # How many more halves of a call find the loop's code cold.
 
     @property
     def idle_ns(self) -> float:
@@ -69,10 +73,22 @@ class LoadedSimulation(Simulation):
         yield from self._spend(Busy(self.costs.job), 1, thread, holds_slot=True)
 
     def _spend(self, busy: Busy, scale: float, thread: int, holds_slot: bool) -> Thread:
+        is_crowded = thread == OWNER and not self._has_spare_core and self._are_all_workers_busy()
+        cold_ns = 0.0
         if self.has_slept(thread):
-            busy = Busy(busy.fixed_ns + self.costs.wake / scale, busy.compute_ns, busy.serial)
-        if thread == OWNER and not self._has_spare_core and self._are_all_workers_busy():
-            self._preempted_ns += busy.ns * scale
+            cold_ns = self.costs.wake
+            self._crowded_halves = 2 if thread == OWNER else self._crowded_halves
+        if is_crowded and busy is self.half_of_call and self._crowded_halves:
+            cold_ns, self._crowded_halves = (
+                cold_ns + self.costs.crowded / 2,
+                self._crowded_halves - 1,
+            )
+        if cold_ns:
+            busy = Busy(busy.fixed_ns + cold_ns / scale, busy.compute_ns, busy.serial)
+            # A loop that had no time to spare would not sleep, so this is no limit on the rate.
+            self.python_ns -= cold_ns
+            self.owner_ns -= cold_ns if thread == OWNER else 0
+        self._preempted_ns += busy.ns * scale if is_crowded else 0
         yield from super()._spend(busy, scale, thread, holds_slot)
         if busy.compute_ns:
             if thread != OWNER and (lost_ns := self._preempted_ns):

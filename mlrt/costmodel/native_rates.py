@@ -85,6 +85,8 @@ _USUAL_RATES = {
     "loop.cold_wake": 150000,
     "loop.warm_member_wake": 200000,
     "loop.cold_member_wake": 300000,
+    "loop.warm_crowded": 200000,
+    "loop.cold_crowded": 300000,
     "loop.warm_batch": 300000,
     "loop.cold_batch": 500000,
     "idle.bytes": 1,  # That others push through the caches in each nanosecond of a pause.

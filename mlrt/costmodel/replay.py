@@ -71,7 +71,7 @@ class Replay:
         self.resource_ns: Counter[str] = Counter()  # How long each has been held.
         self.in_flight = self._calls_sharing = 0
         self._resources: dict[str, deque[Future]] = {}  # Those that are held, with their waiters.
-        self._half, self._batch_half = Busy(loop.call / 2), Busy(loop.batch / 2)
+        self._half, self._batch_half = self.simulation.half_of_call, Busy(loop.batch / 2)
         turns = [x for x, _ in scripts.walk(workload.script) if isinstance(x, Batchable)]
         passes, self._takes_turns = [x for x in turns if isinstance(x, BeginPass)], bool(turns)
         self._largest_pass: defaultdict[Batcher, int] = defaultdict(int)
@@ -97,7 +97,9 @@ class Replay:
 
     def _play_call(self, state: _CallState) -> Frame:
         is_cold = self._takes_turns and self.simulation.has_slept()
-        yield Busy(self._half.ns + is_cold * self.simulation.costs.member_wake)
+        yield self._half
+        if is_cold:
+            yield Busy(self.simulation.costs.member_wake)
         if self._workload.is_inline:  # No other task runs until it has ended.
             work = [_paced(x, state.pace) for x in self._workload.script if type(x) is Busy]
             yield Busy(sum(x.fixed_ns for x in work), sum(x.compute_ns for x in work))

@@ -241,6 +241,12 @@ def test_an_event_loop_without_a_core_takes_its_time_from_the_workers(calibrate,
     assert summary["with_workers_needed"]["cores"] == summary["workers_needed"] == 3
 
 
+@pytest.mark.parametrize(("cores", "period_ms"), [(3, 5), (2, 6)])
+def test_an_event_loop_is_slower_on_a_workers_core(calibrate, cores, period_ms):
+    calibrate(cores, {"loop.scheduled": 1, "loop.warm_crowded": 2 * MS})
+    assert under_load(slow(), 10, workers=2).max_rate == approx(1000 / period_ms, rel=0.1)
+
+
 def test_only_threads_that_have_slept_are_slow_to_wake(calibrate):
     calibrate(2, {"loop.warm_wake": MS, "loop.scheduled": 1})
     estimate = under_load(slow(), 0.01)  # The loop wakes twice, and the worker once.
