@@ -110,6 +110,8 @@ def test_costs_and_memory_follow_symbolic_shapes():
         ({"times": {"np.tanh": True}}, "a duration such as 5ms"),
         ({"shapes": {"x": floats(3, 256)}}, "is an array: give its `.shape`"),
         ({"trips": {"*": 3}}, "there is no loop"),
+        ({"shapes": [(3, 256)]}, "shapes must be a dict"),
+        ({"inputs": floats(3, 256)}, "inputs must be a dict"),
         ({"trips": 3}, "trips must be a dict"),
         ({"workers": 0}, "workers must be"),
     ],
