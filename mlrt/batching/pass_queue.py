@@ -6,7 +6,7 @@ are at the same place. So requests join and leave between the steps of a loop.
 
 One batch at a time reads the weights, with all the workers, unless a second is full. After a batch,
 the next waits briefly for as many members again. Otherwise the first to come back would go alone,
-and the calls would fall into two groups that never meet.
+and the calls would fall into two groups that never meet. Waits that are in vain back off.
 """
 
 from __future__ import annotations

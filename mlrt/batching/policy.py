@@ -15,6 +15,7 @@ _FULL_ROWS = 192  # By then, reading the weights is a small part of a product's 
 # The wait for members to come back ends after this share of a batch's time with none in sight,
 _PATIENCE = 1 / 8
 _MAX_WAIT = 1 / 2  # and after this share in any case. Either is at least `max_delay`.
+_MAX_SKIPPED_WAITS = 15  # After one in which nobody came, as when each client makes a single call.
 # Reading fewer bytes of weights takes less time than meeting the other calls does. It is done only
 # if they are a good part of the function's largest pass.
 _MIN_BYTES, _GOOD_PART = 4 << 20, 1 / 16
@@ -57,6 +58,9 @@ class LastPass:
     duration_s: float = 0
     last_event: float = 0  # Its end, or the latest arrival since.
     expected: int = 0  # The members that the next pass waits for.
+    held: int = 0  # How many of those were there already, and so are delayed by the wait.
+    backoff: int = 0  # How many waits were to be skipped after the last one that was in vain.
+    skips_left: int = 0
 
     def wait_left_s(self, now: float, is_one_coming: bool) -> float:
         """Return how much longer to wait for members to come back."""
@@ -72,5 +76,11 @@ class LastPass:
         self.last_event = now
 
     def note_end(self, now: float, members: int, waiting: int) -> None:
+        if self.held and members == self.held:
+            self.skips_left = self.backoff = min(2 * self.backoff + 1, _MAX_SKIPPED_WAITS)
+        elif self.held:
+            self.backoff //= 2
         self.ended = self.last_event = now
-        self.duration_s, self.expected = now - self.began, members + waiting
+        self.duration_s, self.expected, self.held = now - self.began, members + waiting, waiting
+        if waiting and self.skips_left:
+            self.skips_left, self.expected, self.held = self.skips_left - 1, 0, 0
