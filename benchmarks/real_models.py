@@ -27,6 +27,7 @@ SHAPES = {
     "ppocr_rec": (6, 3, 32, 317),
     "ppocr_v2_det": (1, 3, 640, 480),
     "silero_vad": (1, 576),
+    "sklearn_tree": (500, 20),
     "yunet_dynamic": (1, 3, 480, 640),
 }
 _TURN_S = 0.03
