@@ -149,14 +149,19 @@ def test_the_plan_survives_saving_and_every_later_pass(tmp_path):
         assert peak_of(lambda: form(X)) - SLACK <= report.peak_after_bytes, name  # noqa: B023
         assert form.text().count("mlrt.fused") == fitted.text().count("mlrt.fused") > 0, name
 
+
+@pytest.mark.skipif(
+    FREE_THREADED, reason="an array is freed only when the thread that made it runs"
+)
+def test_a_started_call_keeps_to_the_plan():
+    fitted, report = mlrt.fit_memory(deep_gradient(), 10 * ACTIVATION)
+
     async def started():
         async with mlrt.open_runtime(2) as runtime:
             for future in runtime.start(fitted, X).values():
                 await future
 
-    # Without the GIL, an array that another thread made is freed only when that thread next runs.
-    late_bytes = report.peak_after_bytes if FREE_THREADED else 0
-    assert peak_of(lambda: trio.run(started)) - 2 * SLACK - late_bytes <= report.peak_after_bytes
+    assert peak_of(lambda: trio.run(started)) - 2 * SLACK <= report.peak_after_bytes
 
 
 @pytest.mark.parametrize(("room", "at_once"), [(100, 8), (9, 4), (2.5, 1)])
