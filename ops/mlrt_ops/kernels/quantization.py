@@ -70,10 +70,15 @@ check_parameters_cached = _cached(check_parameters)
 def _broadcastable(
     x: Array, parameter: Array, axis: int | None, block_size: int | None = None
 ) -> Array:
-    """`parameter` in a shape that broadcasts to that of `x`."""
+    """Check the shape of `parameter` against that of `x`, and return it `aligned`."""
     if parameter.ndim == 0:
         return parameter
     check_parameters_cached(x.shape, parameter.shape, axis=axis, block_size=block_size)
+    return aligned(x, parameter, axis, block_size)
+
+
+def aligned(x: Array, parameter: Array, axis: int | None, block_size: int | None) -> Array:
+    """Return a valid scale or zero point in a shape that broadcasts to `x`, in NumPy or JAX."""
     if parameter.size == 1:
         return parameter.reshape(())
     if axis is None:

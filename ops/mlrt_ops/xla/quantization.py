@@ -10,19 +10,9 @@ import numpy as np
 from mlrt_ops.core import dtypes, quantized_weights, types
 from mlrt_ops.core.dtypes import F32, F64, DType
 from mlrt_ops.core.types import Type
+from mlrt_ops.kernels.quantization import aligned
 from mlrt_ops.xla.contraction import convolve
 from mlrt_ops.xla.rules import Traced, Use, convert, divide, rule, widen
-
-
-def _aligned(x: Traced, parameter: Traced, axis: int | None, block_size: int | None) -> Traced:
-    """Return a scale or a zero point in a shape that broadcasts to that of `x`."""
-    if parameter.size == 1:
-        return parameter.reshape(())
-    if axis is None:
-        return parameter
-    if block_size is None:
-        return parameter.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-    return jnp.take(parameter, jnp.arange(x.shape[axis]) // block_size, axis, mode="clip")
 
 
 def _quantize_declines(x: Type, scale: Type, zero: Type, **_: Any) -> str | None:
@@ -36,7 +26,7 @@ def _quantize(
 ) -> Traced:
     exact = F64 if use.dtype.itemsize > 2 or x.dtype == F64 else F32
     dtype = np.result_type(x.dtype, scale.dtype)
-    quotient = divide(widen(convert(x, dtype)), _aligned(x, scale, **layout))
+    quotient = divide(widen(convert(x, dtype)), aligned(x, scale, **layout))
     steps = widen(quotient.astype(dtype))
     if rounding == "even":
         steps = jnp.rint(steps)
@@ -44,14 +34,14 @@ def _quantize(
         just_under_half = np.nextafter(steps.dtype.type(0.5), steps.dtype.type(0))
         steps = jnp.trunc(steps + jnp.copysign(just_under_half, steps))
     low, high = (exact.type(limit) for limit in dtypes.limits(use.dtype))
-    return jnp.minimum(jnp.fmax(steps + _aligned(x, zero, **layout).astype(exact), low), high)
+    return jnp.minimum(jnp.fmax(steps + aligned(x, zero, **layout).astype(exact), low), high)
 
 
 @rule("nn.dequantize")
 def _dequantize(use: Use, x: Traced, scale: Traced, zero: Traced, **layout: Any) -> Traced:
     exact = F64 if x.dtype.itemsize > 2 else F32
-    steps = x.astype(exact) - _aligned(x, zero, **layout).astype(exact)
-    factor = _aligned(x, widen(scale), **layout)
+    steps = x.astype(exact) - aligned(x, zero, **layout).astype(exact)
+    factor = aligned(x, widen(scale), **layout)
     return steps.astype(factor.dtype) * factor
 
 
