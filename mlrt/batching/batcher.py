@@ -193,9 +193,7 @@ def _choose_methods(
         for axis, size in enumerate(types.shape_of(port.type))
     )
     # A user's kernel gains only from being called once for all the rows.
-    has_user_kernel = any(
-        isinstance(op.definition, Kernel) and not op.definition.builtin for op in ops
-    )
+    has_user_kernel = any(map(_is_user_kernel, ops))
     if not sizes_vary or has_user_kernel or 2 * shareable <= total:
         return layout, False
     return (None, True) if shareable >= _LARGE_WEIGHT_BYTES else (layout, not layout.pad)
@@ -221,9 +219,12 @@ def _device_layout(module: Module, op_attributes: Attributes, location: Location
         raise ProgramError(f"{refusal}\n{advice}") from None
 
 
+def _is_user_kernel(op: Op) -> bool:
+    return isinstance(op.definition, Kernel) and not op.definition.builtin
+
+
 def _may_see_spare_rows(op: Op) -> bool:
-    is_user_kernel = isinstance(op.definition, Kernel) and not op.definition.builtin
-    return is_user_kernel or op.definition in control.WRITES or _waits_outside(op)
+    return _is_user_kernel(op) or op.definition in control.WRITES or _waits_outside(op)
 
 
 def _waits_outside(op: Op) -> bool:
