@@ -23,7 +23,7 @@ class _Misuses:
 
 
 class AsyncBlock(_Misuses, Generic[Value]):
-    """Forwards to `manager`. `usage` is the right way to write its `async with`."""
+    """Wraps an async context manager, so that misusing it gives an error that shows `usage`."""
 
     def __init__(self, manager: AbstractAsyncContextManager[Value], usage: str) -> None:
         super().__init__(usage)
@@ -40,7 +40,7 @@ class AsyncBlock(_Misuses, Generic[Value]):
 
 
 class Block(_Misuses, Generic[Value]):
-    """The same as `AsyncBlock`, for a `with`."""
+    """Like `AsyncBlock`, for a synchronous context manager."""
 
     def __init__(self, manager: AbstractContextManager[Value], usage: str) -> None:
         super().__init__(usage)

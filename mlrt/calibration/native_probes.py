@@ -323,7 +323,7 @@ def _weight_pass(weight_format: str, rows: int, sketch: Sketch) -> Value:
 
 
 def _rows_through_layers(rows: int, layers: int, sketch: Sketch) -> Value:
-    """Build products with 1 MB of weights each. Few rows are bound by reading them."""
+    """Build a chain of matmuls with 1 MB of weights each. With few rows it is memory-bound."""
     x = sketch.noise(rows, 512)
     for _ in range(layers):
         x = _product("float32", x, 512, sketch)

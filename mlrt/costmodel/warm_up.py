@@ -72,9 +72,10 @@ def warm_up(entries: Sequence[Entry], question: Question) -> None:
                 raise
     if len(errors) == len(calls):
         raise input_shapes.with_hint(errors[-1], assumed) from None
-    # A query of one word has too few tokens for any bucket.
-    for length in shape_families.SHORT_ROWS if covers_smaller_sizes else ():
-        smallest, _ = calls[-1]
+    if not covers_smaller_sizes:
+        return
+    smallest, _ = calls[-1]
+    for length in shape_families.SHORT_ROWS:  # A one-word query has too few tokens for any bucket.
         if (short := _with_short_ids(entry, smallest, length)) or has_open_sizes:
             with contextlib.suppress(InputError):
                 _plan_call(entry, model, short or smallest, Scenario(), question.workers, [length])
@@ -145,7 +146,8 @@ def _with_short_ids(
 ) -> list[AbstractValue] | None:
     """Return `inputs` with their rows of token ids, and any masks, cut to `length`.
 
-    Returns None unless there are such rows, all of one greater length. A decoder's step has two.
+    Returns None unless there are such rows, all of the same length and longer than `length`. In a
+    decoder's step the ids and the mask differ in length, so it is left alone.
     """
     rows: dict[int, TensorType] = {}  # The declared types whose last axis is open, by position.
     for position, (port, value) in enumerate(zip(entry.signature.params, inputs, strict=True)):
@@ -171,7 +173,10 @@ def _plan_call(
     workers: int,
     lengths: Sequence[int],
 ) -> bool:
-    """Plan a call, with each of `lengths` for what only its data can tell. Say if it had any."""
+    """Plan a call, trying each of `lengths` for its data-dependent sizes and trip counts.
+
+    Returns whether it has any of those.
+    """
     machine = Machine.current()
     for length in lengths:
         simulation = Simulation(machine.overheads, workers, True)
@@ -213,7 +218,7 @@ class _Compiler(ControlInterpreter):
     compiles, has_assumed_length = True, False
 
     def open_type(self, type: Type, scope: Scope) -> Type:
-        """Take each unknown size to be `assumed_length`, except a batch's beside another."""
+        """Set unknown sizes to `assumed_length`, except a batch axis when others are unknown."""
         if isinstance(type, TensorType):
             shape = [dims.substitute(dim, scope.sizes) for dim in type.shape]
             if unknown := [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]:

@@ -89,7 +89,11 @@ class Specialization:
         self._traced = None
 
     def launch(self, arrays: Sequence[Any]) -> list[DeviceTensor]:
-        """Run the executable, and block until it ends. Raises the error of a failed check."""
+        """Run the executable, and block until it ends.
+
+        XLA cannot raise, so checks such as an index's range are reported in one more output. If
+        one failed, this raises its op's error.
+        """
         assert self.executable is not None
         device, results = self._device, self.executable.launch(arrays)
         if self._errors:

@@ -135,7 +135,10 @@ class Entry(InputBinder):
         return list({op.attributes["variable"] for op in ops if op.definition in readers})
 
     def variables_to_fetch(self) -> list[Any]:
-        """Return the values of the variables that the host reads, if some are slow to transfer."""
+        """Return the values of the variables that this function reads on the host, to prefetch.
+
+        The list is empty unless downloading them from a device would block the caller for long.
+        """
         from mlrt.execution import launches  # It imports JAX.
 
         if all(cell.resident is None for cell in self._host_reads):

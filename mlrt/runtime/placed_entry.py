@@ -39,7 +39,11 @@ def adopt(argument: Any) -> Any:
 
 
 def _place(module: Module, name: str, device: str) -> PlacedModule:
-    """Place a function. A batched call that reaches a device gets a batcher that joins rows."""
+    """Rewrite the function `name` to launch its regions on devices.
+
+    Only native CPU plans can share passes over weights. So each `batch_function` op whose callee
+    has a launch gets a batcher that concatenates its requests instead.
+    """
     placed = place(module, name, device)
     functions = placed.module.bottom_up([name])
     for op in (op for f in functions for op in f.ops if op.definition is control.BATCH):

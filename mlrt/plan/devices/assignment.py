@@ -52,7 +52,7 @@ def _is_counter(value: Value) -> bool:
 
 
 class Assignment:
-    """Where the ops of one function run.
+    """Assigns each op of one function to a device, or leaves it on the host.
 
     Args:
         default: The device of the ops whose locations name none.

@@ -1,4 +1,4 @@
-"""`mlrt.while_loop`."""
+"""`mlrt.while_loop`, which repeats a function on a state while a traced condition holds."""
 
 from __future__ import annotations
 

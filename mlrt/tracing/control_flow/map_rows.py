@@ -1,4 +1,4 @@
-"""`mlrt.map`."""
+"""`mlrt.map`, which applies a function to each row of its operands, and stacks the results."""
 
 from __future__ import annotations
 
